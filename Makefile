@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+TOOLS := .tools/bin/minio
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos protos/histoaudit/v1/*.proto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: install demo test test-slow lint stubs check-stubs tools bench lock
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+demo: install
+	$(BIN)/histoaudit demo --out out/demo
+
+test: lint tools
+	$(BIN)/pytest
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: install
+	$(call PROTOC,protos)
+
+check-stubs: install
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call PROTOC,$$fresh) && \
+	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$fresh/histoaudit protos/histoaudit \
+	|| { echo "The gRPC stubs are stale: run 'make stubs'."; exit 1; }
+
+# The MinIO server and buf are not on PyPI. Without micromamba, the tests that need them skip.
+tools: $(TOOLS)
+
+$(TOOLS):
+	@if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server buf; \
+	else echo "micromamba is missing, so MinIO and buf were not installed."; fi
+
+bench: install
+	$(BIN)/python benchmarks/hot_loops.py
+
+lock: install
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
