@@ -1,0 +1,1 @@
+"""Settings, errors, the object store, gRPC plumbing and the stored schemas."""

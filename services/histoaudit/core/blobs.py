@@ -1,0 +1,51 @@
+"""Where the store's bytes live: a folder here, or S3 in `s3.py`."""
+
+import shutil
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import atomic_write
+from histoaudit.core.settings import Settings
+
+
+class Blobs(Protocol):
+    def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
+        """Write so that a reader sees all of the object or nothing."""
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        """The object or a range of it; None if there is no such key."""
+
+    def exists(self, key: str) -> bool: ...
+
+
+class FolderBlobs:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+
+    def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
+        with atomic_write(self.root / key) as file:
+            shutil.copyfileobj(data, file)
+
+    def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        try:
+            with (self.root / key).open("rb") as file:
+                file.seek(offset)
+                return file.read(length)
+        except FileNotFoundError:
+            return None
+
+    def exists(self, key: str) -> bool:
+        return (self.root / key).is_file()
+
+
+def open_blobs(settings: Settings) -> Blobs:
+    if settings.store is None:
+        raise InputError("No store is set. Set HISTOAUDIT_STORE to a folder or s3://BUCKET.", "no_store")
+    if settings.store.startswith("s3://"):
+        from histoaudit.core.s3 import S3Blobs  # minio is an extra
+
+        return S3Blobs(settings.store, settings)
+    if "://" in settings.store:
+        raise InputError(f"HISTOAUDIT_STORE={settings.store}: use a folder or s3://BUCKET.", "bad_store")
+    return FolderBlobs(Path(settings.store).expanduser())

@@ -1,0 +1,161 @@
+"""The claim that is audited, and the schema of audit.json."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from histoaudit.core.recipes import Thresholds, TileRecipe
+from histoaudit.core.schema import Schema
+
+INTERNAL = "internal"
+KEPT = "kept"  # the status of a tile that no filter rejected
+ATTRIBUTE_COLUMN = "attribute:"  # prefix of a declared column in a table of scores
+MAX_SEED = 2**32 - 1
+
+Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]
+CheckKind = Literal["skill", "transfer", "confounder", "feature"]
+CheckOutcome = Literal["pass", "fail", "undecided", "not_run"]
+Unit = Literal["tile", "patient"]
+
+
+class Claim(Schema):
+    task: str
+    model: str
+    positive: str
+    negative: str
+    attributes: tuple[str, ...] = ()
+    explains: tuple[str, ...] = ()
+    relies_on: str = ""
+    label_error: float = Field(0.0, ge=0, lt=0.5)
+    thresholds: Thresholds = Thresholds()
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+
+
+class Interval(Schema):
+    """An estimate with its 95% interval over patients. The bounds are null where the data give none."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.low is None or self.high is None:
+            return f"{self.value:.2f}"
+        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+class Check(Schema):
+    kind: CheckKind
+    subject: str
+    outcome: CheckOutcome
+    reason_code: str
+    detail: str
+    required: bool = True
+    patients: int | None = None
+    reference_auroc: float | None = None
+    challenged_auroc: float | None = None
+    control_auroc: float | None = None
+    skill_lost: Interval | None = None
+    leak_p: float | None = None
+    leak_variance_share: float | None = None
+
+
+class Performance(Schema):
+    """Metrics of the raw scores. A metric that needs an absent class is null."""
+
+    cohort: str
+    level: Literal["tile", "tile_unweighted", "slide", "patient"]
+    count: int
+    patients: int
+    auroc: Interval | None
+    weighted_accuracy: Interval | None
+    sensitivity: Interval | None
+    specificity: Interval | None
+
+
+class NucleiGradient(Schema):
+    """The share of salient pixels that lie in nuclei, beside the share of all pixels that do."""
+
+    nuclei_type: str
+    tiles: int
+    flat_maps: int
+    score: Interval | None
+    area_baseline: Interval | None
+    excess_over_area: Interval | None
+
+
+class Audit(Schema):
+    task: str
+    model: str
+    positive: str
+    negative: str
+    patients: int
+    verdict: Verdict
+    reason: str
+    reason_code: str
+    auroc: Interval | None
+    unit: Unit
+    ranked_within_fold: bool
+    checks: list[Check]
+    explains: list[Check]
+    performance: list[Performance]
+    nuclei_gradient: NucleiGradient | None
+    thresholds: Thresholds
+    not_tested: list[str]
+    notes: list[str]
+
+
+class Exclusion(Schema):
+    slide: str
+    reason_code: str
+    reason: str
+
+
+class TileCount(Schema):
+    site: str
+    label: str
+    status: str
+    tiles: int
+
+
+class TaskData(Schema):
+    """What went into one task, and what was left out."""
+
+    task: str
+    tile_counts: list[TileCount]
+    slides_without_labelled_tiles: list[str]
+    notes: list[str]
+
+
+class TrainedFold(Schema):
+    task: str
+    model: str
+    fold: int
+    initial_weights: str
+    weights: str
+    training_tiles: int
+    selected_step: int
+    validation_loss: float
+
+
+class Sampling(Schema):
+    """Per patient and label. Saliency uses the first of the tiles that masking uses."""
+
+    masking_tiles: int = Field(16, ge=1)
+    saliency_tiles: int = Field(4, ge=1)
+    control_draws: int = Field(5, ge=5, le=100)
+
+
+class StudyResult(Schema):
+    version: str
+    synthetic: bool
+    plan_sha256: str
+    seed: int
+    folds: int
+    tiles: TileRecipe
+    sampling: Sampling
+    slides: int
+    audits: list[Audit]
+    excluded_slides: list[Exclusion]
+    data: list[TaskData]
+    models: list[TrainedFold]

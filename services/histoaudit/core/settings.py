@@ -1,0 +1,53 @@
+"""HISTOAUDIT_* environment variables: all that differs between a laptop and a cluster."""
+
+import os
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from histoaudit.core.schema import explain
+
+ServiceName = Literal["tiling", "training", "inference", "attribution", "segmentation", "statistics"]
+SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="HISTOAUDIT_", env_ignore_empty=True, frozen=True)
+
+    store: str | None = None
+    tenant: str = "local"
+    s3_endpoint: str | None = None
+    s3_access_key: str | None = None
+    s3_secret_key: SecretStr | None = None
+    s3_region: str = "us-east-1"
+    slide_roots: Annotated[tuple[str, ...], NoDecode] = ()
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    threads: int = Field(default_factory=usable_cores, ge=1)
+    parallel_calls: int = Field(default_factory=lambda: max(4, usable_cores()), ge=1)
+    tiling_address: str | None = None
+    training_address: str | None = None
+    inference_address: str | None = None
+    attribution_address: str | None = None
+    segmentation_address: str | None = None
+    statistics_address: str | None = None
+
+    @field_validator("slide_roots", mode="before")
+    @classmethod
+    def _split_like_path(cls, value: object) -> object:
+        return [part for part in value.split(os.pathsep) if part] if isinstance(value, str) else value
+
+    def addresses(self) -> dict[ServiceName, str]:
+        """The services that run elsewhere."""
+        return {name: address for name in SERVICES if (address := getattr(self, f"{name}_address"))}
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        raise explain(error, "HISTOAUDIT_* environment variables") from None

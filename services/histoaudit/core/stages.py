@@ -1,0 +1,72 @@
+"""Work that is done once.
+
+A manifest is named by a hash of its stage's version, inputs and parameters, and is written after the objects
+that it lists. That alone gives caching, retry and resume, with no lock: two writers write the same thing.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.schema import Schema
+from histoaudit.core.store import Store, digest_of
+
+
+class Manifest(Schema):
+    stage: str
+    version: int
+    inputs: dict[str, str]
+    parameters: dict[str, Any]
+    objects: dict[str, str]
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Product:
+    """What a stage made: object keys by name, and a few facts about them."""
+
+    objects: Mapping[str, str]
+    summary: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    key: str
+    manifest: Manifest
+    reused: bool
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Raise `version` with any change that alters the stage's output."""
+
+    name: str
+    version: int
+
+    def run_once(
+        self,
+        store: Store,
+        inputs: Mapping[str, str],
+        parameters: Mapping[str, Any],
+        compute: Callable[[], Product],
+        slide: str | None = None,
+    ) -> Outcome:
+        """`inputs` are digests or content-named keys, so equal names mean equal content."""
+        identity = {"stage": self.name, "version": self.version, "inputs": inputs, "parameters": parameters}
+        key = store.key("manifests", digest_of(identity), "json", slide)
+        if store.exists(key):
+            manifest = store.get_json(key, Manifest)
+            if all(store.exists(name) for name in manifest.objects.values()):
+                return Outcome(key, manifest, reused=True)
+        product = compute()
+        manifest = Manifest.model_validate({**identity, "objects": product.objects, "summary": product.summary})
+        store.put_json(manifest, key)
+        return Outcome(key, manifest, reused=False)
+
+
+def read_manifest(store: Store, key: str, stage: str) -> Manifest:
+    manifest = store.get_json(key, Manifest)
+    if manifest.stage != stage:
+        raise InputError(f"{key}: is an output of '{manifest.stage}', not of '{stage}'.", "wrong_kind")
+    return manifest

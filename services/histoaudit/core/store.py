@@ -1,0 +1,116 @@
+"""One tenant's view of the object store. Objects are named by their own bytes.
+
+TENANT/objects/SHA256.EXT                 derived from several slides, or from none
+TENANT/slides/DIGEST/objects/SHA256.EXT   derived from one slide, so that it can be deleted with it
+"""
+
+import hashlib
+import io
+import json
+import re
+from typing import Any, BinaryIO
+
+from histoaudit.core.blobs import Blobs, open_blobs
+from histoaudit.core.errors import InputError, StoreError
+from histoaudit.core.schema import Schema, SchemaT
+from histoaudit.core.settings import Settings
+
+FORMAT = 1
+TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+KEY_IN_TENANT = re.compile(r"(slides/(?P<slide>[0-9a-f]{64})/)?(?P<folder>[a-z]+)/(?P<digest>[0-9a-f]{64})\.[a-z]+")
+
+
+def digest_of(value: Any) -> str:
+    """SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def check_format(found: object, key: str) -> None:
+    if found != FORMAT:
+        raise StoreError(
+            f"{key}: has format {found}, but this version reads format {FORMAT}. Upgrade histoaudit.",
+            "unknown_format",
+        )
+
+
+class Store:
+    def __init__(self, blobs: Blobs, tenant: str) -> None:
+        if not TENANT.fullmatch(tenant):
+            raise InputError("A tenant is up to 63 lower-case letters, digits, '-' and '_'.", "bad_tenant")
+        self._blobs = blobs
+        self.tenant = tenant
+
+    @classmethod
+    def open(cls, settings: Settings) -> "Store":
+        return cls(open_blobs(settings), settings.tenant)
+
+    def key(self, folder: str, digest: str, extension: str, slide: str | None = None) -> str:
+        scope = f"slides/{slide}/" if slide else ""
+        return f"{self.tenant}/{scope}{folder}/{digest}.{extension}"
+
+    def slide_of(self, key: str) -> str | None:
+        return self._parse(key)["slide"]
+
+    def digest_in(self, key: str) -> str:
+        return self._parse(key)["digest"]
+
+    def put(self, data: bytes, extension: str, slide: str | None = None) -> str:
+        return self.put_file(io.BytesIO(data), extension, slide)
+
+    def put_file(self, file: BinaryIO, extension: str, slide: str | None = None) -> str:
+        file.seek(0)
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        size_bytes = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        key = self.key("objects", digest, extension, slide)
+        self._blobs.put(key, file, size_bytes)
+        return key
+
+    def get(self, key: str) -> bytes:
+        data = self.get_range(key)
+        parsed = self._parse(key)
+        if parsed["folder"] == "objects" and hashlib.sha256(data).hexdigest() != parsed["digest"]:
+            raise damaged(key)
+        return data
+
+    def get_range(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        self._parse(key)
+        data = self._blobs.get(key, offset, length)
+        if data is None:
+            raise StoreError(
+                f"{key}: is not in the store. Check that every process has the same HISTOAUDIT_STORE.",
+                "missing_object",
+            )
+        return data
+
+    def exists(self, key: str) -> bool:
+        self._parse(key)
+        return self._blobs.exists(key)
+
+    def put_json(self, record: Schema, key: str | None = None) -> str:
+        """Store a record under `key`, or by default under its own digest."""
+        data = json.dumps({"format": FORMAT, **record.model_dump(mode="json")}).encode()
+        if key is None:
+            return self.put(data, "json")
+        self._parse(key)
+        self._blobs.put(key, io.BytesIO(data), len(data))
+        return key
+
+    def get_json(self, key: str, schema: type[SchemaT]) -> SchemaT:
+        try:
+            fields = dict(json.loads(self.get(key)))
+            check_format(fields.pop("format", None), key)
+            return schema.model_validate(fields)
+        except (ValueError, TypeError):
+            raise damaged(key) from None
+
+    def _parse(self, key: str) -> re.Match[str]:
+        tenant, _, rest = key.partition("/")
+        parsed = KEY_IN_TENANT.fullmatch(rest)
+        if tenant != self.tenant or parsed is None:
+            raise InputError(f"{key[:200]!r} is not a key of tenant '{self.tenant}'.", "bad_key")
+        return parsed
+
+
+def damaged(key: str) -> StoreError:
+    return StoreError(f"{key}: is damaged. Delete it from the store and run again.", "damaged_object")

@@ -1,0 +1,64 @@
+"""Tile lists: how one stage tells another which stored tiles to work on."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.packs import PackedImages, locator_columns, put_pack
+from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.stages import Product
+from histoaudit.core.store import Store
+from histoaudit.core.tables import get_table_and_facts, put_table
+
+TILE_COLUMNS = ["x", "y", *locator_columns("tile")]
+
+
+def put_tile_list(store: Store, tiles: pd.DataFrame, recipe: TileRecipe, extra: Sequence[str] = ()) -> str:
+    """Keep only the columns that the reader needs, so that others cannot make it compute again."""
+    return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", recipe=recipe.model_dump(mode="json"))
+
+
+@dataclass(frozen=True)
+class TileList:
+    store: Store
+    table: pd.DataFrame
+    recipe: TileRecipe
+
+    @classmethod
+    def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> "TileList":
+        table, facts = get_table_and_facts(store, key, "tile_list")
+        if missing := [column for column in needs if column not in table.columns]:
+            raise InputError(f"{key}: the tile list has no column {', '.join(missing)}.", "wrong_kind")
+        if table.empty:
+            raise InputError(f"{key}: the tile list is empty.", "no_tiles")
+        return cls(store, table, TileRecipe.model_validate(facts["recipe"]))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def images(self, name: str = "tile") -> PackedImages:
+        return PackedImages(self.store, self.table, name)
+
+    def require_recipe(self, recipe: TileRecipe) -> None:
+        if recipe != self.recipe:
+            raise InputError(
+                f"The model was trained on tiles cut as ({recipe}), but these are ({self.recipe}). "
+                "Tile the slides with the model's recipe.",
+                "recipe_mismatch",
+            )
+
+    def put_derived(self, name: str, images: Iterable[bytes]) -> tuple[dict[str, str], pd.DataFrame]:
+        """Store one image per tile, each slide's under that slide. Returns the packs and their locators."""
+        sources = zip(self.table["tile_object"], self.table["x"], self.table["y"], images, strict=True)
+        packs, locators = {}, []
+        for number, (source, run) in enumerate(itertools.groupby(sources, key=lambda row: row[0])):
+            rows = ({"x": x, "y": y, "image": image} for _, x, y, image in run)
+            packs[f"pack_{number}"], located = put_pack(self.store, rows, name, self.store.slide_of(source))
+            locators.append(located)
+        return packs, pd.concat(locators, ignore_index=True)
+
+    def indexed(self, packs: dict[str, str], index: pd.DataFrame, **summary: object) -> Product:
+        return Product({"index": put_table(self.store, index, "image_index"), **packs}, summary)
