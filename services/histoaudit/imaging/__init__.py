@@ -1,0 +1,1 @@
+"""Pixels: slide readers, stain, filters and edits."""

@@ -1,0 +1,53 @@
+"""Fills a mask in, and makes the control that fills the same shape somewhere else."""
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from histoaudit.imaging.arrays import RGB, Mask
+from histoaudit.imaging.filters import tissue_mask
+
+MARGIN_UM = 1.0  # blur spreads a nucleus's colour beyond its outline
+FILL_SMOOTHING_UM = 4.0
+DISPLACEMENT_CANDIDATES = 8
+
+
+def masked_and_controls(tile: RGB, mask: Mask, mpp: float, draws: int, rng: np.random.Generator) -> RGB:
+    """The tile with `mask` filled in, then `draws` copies with the mask displaced: (1 + draws, H, W, 3).
+
+    All get the same paint over the same area, so they differ only in what lies under it.
+    """
+    grown = ndimage.binary_dilation(mask, iterations=max(1, round(MARGIN_UM / mpp)))
+    paint = surroundings(tile, grown, mpp)
+    tissue = tissue_mask(tile)
+    masks = np.stack([grown, *(displace(grown, tissue, rng) for _ in range(draws))])
+    return np.where(masks[..., None], paint, tile)
+
+
+def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
+    """The local mean colour of what is outside the mask, at every pixel."""
+    if mask.all():
+        return np.broadcast_to(tile.mean(axis=(0, 1)).round().astype(np.uint8), tile.shape)
+    outside = ~mask
+    step_px = max(1, int(FILL_SMOOTHING_UM / mpp / 2))
+    sigma = FILL_SMOOTHING_UM / mpp / step_px
+
+    def local_mean(plane: np.ndarray) -> np.ndarray:
+        coarse = np.asarray(Image.fromarray(plane.astype(np.float32)).reduce(step_px))
+        # A trace of the tile-wide mean takes over deep inside large masks.
+        return np.asarray(ndimage.gaussian_filter(coarse, sigma) + 1e-3 * coarse.mean())
+
+    colour = np.dstack([local_mean(tile[..., channel] * outside) for channel in range(3)])
+    coarse = (colour / local_mean(outside)[..., None]).round().astype(np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize(tile.shape[1::-1], Image.Resampling.BILINEAR))
+
+
+def displace(mask: Mask, tissue: Mask, rng: np.random.Generator) -> Mask:
+    """Shift the mask around the tile's edges by at least an eighth of the tile, keeping it on tissue.
+
+    A control that fell on glass would remove less tissue than the mask does, and flatter the model.
+    """
+    size = np.array(mask.shape)
+    shifts = rng.integers(size // 8, size - size // 8, (DISPLACEMENT_CANDIDATES, 2), endpoint=True)
+    candidates = (np.roll(mask, shift, axis=(0, 1)) for shift in shifts)
+    return max(candidates, key=lambda moved: np.count_nonzero(moved & tissue))

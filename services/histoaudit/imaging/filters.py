@@ -1,0 +1,42 @@
+"""The paper's tile filters, on the grey levels that Pillow's convert("L") gives."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from histoaudit.imaging.arrays import RGB, Mask
+
+BACKGROUND_GREY = 220
+MAX_BACKGROUND_SHARE = 0.5
+MIN_CONTRAST_SHARE = 0.05  # of the grey range, between the 1st and 99th percentile
+
+
+def rejection(tile: RGB) -> str | None:
+    """Why the tile is dropped, or None if it is kept."""
+    counts = _histogram(_grey(np.ascontiguousarray(tile).reshape(-1)))
+    pixels = counts.sum()
+    if counts[BACKGROUND_GREY:].sum() > MAX_BACKGROUND_SHARE * pixels:
+        return "background"
+    dark, bright = np.searchsorted(counts.cumsum(), [0.01 * pixels, 0.99 * pixels])
+    return "low_contrast" if bright - dark < MIN_CONTRAST_SHARE * 255 else None
+
+
+def tissue_mask(tile: RGB) -> Mask:
+    return _grey(np.ascontiguousarray(tile).reshape(-1)).reshape(tile.shape[:2]) < BACKGROUND_GREY
+
+
+@numba.njit(nogil=True, cache=True)
+def _grey(channels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    grey = np.empty(channels.size // 3, np.uint8)
+    for i in range(grey.size):
+        luma = 19595 * np.int32(channels[3 * i]) + 38470 * np.int32(channels[3 * i + 1])
+        grey[i] = (luma + 7471 * np.int32(channels[3 * i + 2]) + 0x8000) >> 16
+    return grey
+
+
+@numba.njit(nogil=True, cache=True)
+def _histogram(grey: NDArray[np.uint8]) -> NDArray[np.int64]:
+    counts = np.zeros(256, np.int64)
+    for level in grey:
+        counts[level] += 1
+    return counts

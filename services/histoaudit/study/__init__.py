@@ -1,0 +1,1 @@
+"""What the user declares: the study file, tables, outlines, labels and folds."""

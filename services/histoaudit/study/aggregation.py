@@ -1,0 +1,13 @@
+"""A slide's score is the median of its tiles' logits, and a patient's the median of their slides'."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+
+def slide_scores(tiles: pd.DataFrame, columns: Sequence[str] = ("score",)) -> pd.DataFrame:
+    return tiles.groupby(["patient", "slide"], as_index=False)[list(columns)].median()
+
+
+def patient_scores(tiles: pd.DataFrame, columns: Sequence[str] = ("score",)) -> pd.DataFrame:
+    return slide_scores(tiles, columns).groupby("patient", as_index=False)[list(columns)].median()

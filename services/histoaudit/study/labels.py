@@ -1,0 +1,105 @@
+"""Gives each tile of a slide its label and attributes for one task."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import shapely
+from numpy.typing import NDArray
+
+from histoaudit.study.cohort import USERS_COLUMN
+from histoaudit.study.outlines import OUTSIDE, Boxes, Outlines
+from histoaudit.study.spec import LabelSpec, TaskSpec
+from histoaudit.study.text import UNKNOWN_WORDS, column_key, folded
+
+POSITIVE, NEGATIVE, UNLABELLED, OUT_OF_SCOPE = 1, 0, -1, -2
+
+Labels = NDArray[np.int8]
+
+
+def users_column(name: str) -> str:
+    return USERS_COLUMN + column_key(name)
+
+
+def class_of(value: str, label: LabelSpec) -> int:
+    """Without `negative`, every known value but the positive one is negative."""
+    key = folded(value)
+    if key == folded(label.positive or "1"):
+        return POSITIVE
+    if label.negative:
+        return NEGATIVE if key == folded(label.negative) else UNLABELLED
+    return UNLABELLED if key in UNKNOWN_WORDS else NEGATIVE
+
+
+def class_names(label: LabelSpec, values: Iterable[str]) -> tuple[str, str]:
+    """The positive and the negative class, for readers. `values` is the label's column."""
+    if label.source == "annotation":
+        return str(label.positive), label.negative or OUTSIDE
+    others = {folded(value): value for value in sorted(set(values))[::-1] if class_of(value, label) == NEGATIVE}
+    return label.positive or "1", label.negative or " or ".join(sorted(others.values()))
+
+
+@dataclass(frozen=True)
+class SlideTiles:
+    """One slide's tiles, with all that the study says about that slide."""
+
+    row: Mapping[Any, Any]
+    boxes: Boxes
+    outlines: Outlines | None
+    regions: pd.DataFrame | None
+
+    def labels(self, task: TaskSpec) -> Labels:
+        label = task.label
+        if label.source == "annotation":
+            labels = self._from_outlines(label, task.within)
+        else:
+            values = self._values(users_column(str(label.column)), from_regions=label.source == "regions")
+            codes, distinct = pd.factorize(values)
+            labels = np.array([class_of(value, label) for value in distinct], np.int8)[codes]
+        if task.within:
+            inside = self.outlines.holds(task.within, self.boxes) if self.outlines else np.zeros(len(labels), bool)
+            labels[~inside] = OUT_OF_SCOPE
+        return labels
+
+    def attribute(self, name: str) -> NDArray[np.object_]:
+        return self._values(users_column(name), from_regions=users_column(name) not in self.row)
+
+    def regions_without_tiles(self) -> int:
+        return 0 if self.regions is None else len(self.regions) - len(np.unique(self._tiles_in_regions()[0]))
+
+    def _from_outlines(self, label: LabelSpec, within: str | None) -> Labels:
+        labels = np.full(len(self.boxes), UNLABELLED, np.int8)
+        if self.outlines is None:  # not annotated is not the same as benign
+            return labels
+        positive = str(label.positive)
+        if label.negative:
+            in_negative = self.outlines.holds(label.negative, self.boxes)
+            labels[in_negative & ~self.outlines.overlaps(self.boxes, only=positive)] = NEGATIVE
+        else:
+            # Under an outline of a class that the task does not name, a tile could be anything.
+            scope = self.outlines.find(within) if within else None
+            others = Outlines({name: area for name, area in self.outlines.areas.items() if name != scope})
+            labels[~others.overlaps(self.boxes)] = NEGATIVE
+        in_positive = self.outlines.holds(positive, self.boxes)
+        if label.negative:
+            in_positive &= ~self.outlines.overlaps(self.boxes, only=label.negative)
+        labels[in_positive] = POSITIVE
+        return labels
+
+    def _values(self, column: str, from_regions: bool) -> NDArray[np.object_]:
+        """A tile takes the value of the regions that wholly hold it, unless they disagree."""
+        values = np.full(len(self.boxes), "" if from_regions else self.row[column], object)
+        if from_regions and self.regions is not None:
+            regions, tiles = self._tiles_in_regions()
+            texts = self.regions[column].to_numpy(object)[regions]
+            tiles, texts = tiles[texts != ""], texts[texts != ""]
+            values[tiles] = texts
+            values[[tile for tile, text in zip(tiles, texts, strict=True) if folded(text) != folded(values[tile])]] = ""
+        return values
+
+    def _tiles_in_regions(self) -> NDArray[np.intp]:
+        assert self.regions is not None
+        x, y, width, height = (self.regions[name].to_numpy() for name in ("x", "y", "width", "height"))
+        return shapely.STRtree(self.boxes).query(shapely.box(x, y, x + width, y + height), predicate="covers")

@@ -1,0 +1,177 @@
+"""The study file."""
+
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import read_text
+from histoaudit.core.recipes import Architecture, Thresholds, TileShape, TrainingRecipe
+from histoaudit.core.results import MAX_SEED, Sampling
+from histoaudit.core.schema import Schema, validate
+from histoaudit.study.text import column_key, folded
+
+MAX_STUDY_BYTES = 256 << 10
+MAX_NESTING = 20
+MAX_ALIASES = 200
+IMAGENET = "imagenet"
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list), Field(max_length=50)]
+
+
+class TilesSpec(TileShape):
+    reference: Name | None = None
+
+    @model_validator(mode="after")
+    def _reference_needs_macenko(self) -> Self:
+        if self.reference and self.stain != "macenko":
+            raise ValueError("'reference' needs 'stain: macenko'; remove one of them")
+        return self
+
+
+class ModelSpec(Schema):
+    name: Architecture
+    weights: Name = IMAGENET
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class TrainingSpec(Schema):
+    epochs: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    validate_every_batches: int | None = None
+
+    def recipe(self, architecture: Architecture) -> TrainingRecipe:
+        papers = {"batch_size": 32, "validate_every_batches": 400} if architecture == "resnet50" else {}
+        return validate(TrainingRecipe, {**papers, **self.model_dump(exclude_none=True)}, "training")
+
+
+class LabelSpec(Schema):
+    source: Literal["annotation", "slides", "regions"] = Field(alias="from")
+    column: Name | None = None
+    positive: Name | None = None
+    negative: Name | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.source == "annotation" and (self.column or not self.positive):
+            raise ValueError("a label from an annotation needs 'positive', the class of the outlines, and no 'column'")
+        if self.source != "annotation" and not self.column:
+            raise ValueError(f"a label from {self.source} needs 'column'")
+        if self.negative and folded(self.negative) == folded(self.positive or "1"):
+            raise ValueError("'positive' and 'negative' must differ")
+        return self
+
+
+class TaskSpec(Schema):
+    label: LabelSpec
+    within: Name | None = None
+    attributes: Names = ()
+    explains: Names = ()
+    relies_on: Literal["nuclei"] | None = None
+    label_error: float = Field(0.0, ge=0, lt=0.5)
+
+    @field_validator("relies_on", mode="before")
+    @classmethod
+    def _untyped_nuclei_only(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        if not isinstance(value, str) or folded(value) != "nuclei":
+            raise ValueError("must be 'nuclei'; the segmenter is untyped and finds no other feature")
+        return "nuclei"
+
+    @model_validator(mode="after")
+    def _columns_once(self) -> Self:
+        keys = [column_key(name) for name in (*self.attributes, *self.explains)]
+        if len(set(keys)) < len(keys):
+            raise ValueError("name each column once, under either 'attributes' or 'explains'")
+        return self
+
+
+class StudySpec(Schema):
+    slides: Name
+    regions: Name | None = None
+    tiles: TilesSpec = TilesSpec()
+    models: Annotated[tuple[ModelSpec, ...], BeforeValidator(_as_list)] = (ModelSpec(name="resnet18"),)
+    folds: int = Field(5, ge=2, le=50)
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    training: TrainingSpec = TrainingSpec()
+    sampling: Sampling = Sampling()
+    thresholds: Thresholds = Thresholds()
+    synthetic: bool = False
+    tasks: dict[Name, TaskSpec] = Field(min_length=1, max_length=100)
+
+    @field_validator("models")
+    @classmethod
+    def _each_model_once(cls, models: tuple[ModelSpec, ...]) -> tuple[ModelSpec, ...]:
+        if not models or len({model.name for model in models}) < len(models):
+            raise ValueError("name at least one model, and each only once")
+        return models
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Scalars stay text, so that a class called `no` or `007` is not turned into False or 7."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_study_file(path: Path) -> StudySpec:
+    text = read_text(path, MAX_STUDY_BYTES)
+    try:
+        _check_limits(text)
+        document = yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or "holds a character that YAML forbids"
+        raise InputError(f"{where}: {problem}. Correct the YAML; indent with spaces.", "bad_yaml") from None
+    spec = validate(StudySpec, document, str(path))
+    try:
+        for model in spec.models:
+            spec.training.recipe(model.name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}", error.reason) from None
+    return spec
+
+
+def _check_limits(text: str) -> None:
+    """An alias inside an anchored block could multiply a small file into a huge one."""
+    anchored: list[bool] = []
+    aliases = 0
+    for event in yaml.parse(text, _TextLoader):
+        problem = None
+        if isinstance(event, yaml.CollectionStartEvent):
+            anchored.append(event.anchor is not None)
+            problem = f"is nested over {MAX_NESTING} deep" if len(anchored) > MAX_NESTING else None
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchored.pop()
+        elif isinstance(event, yaml.AliasEvent):
+            aliases += 1
+            if any(anchored) or aliases > MAX_ALIASES:
+                problem = f"has an alias inside an anchor, or over {MAX_ALIASES} aliases"
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

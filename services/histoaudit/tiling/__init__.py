@@ -1,0 +1,1 @@
+"""The tiling service: a slide and a recipe become stored tiles."""

@@ -1,0 +1,94 @@
+"""Cuts a slide into filtered, normalised and encoded tiles, a block at a time."""
+
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from histoaudit.core.parallel import map_ahead
+from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.results import KEPT
+from histoaudit.imaging import codec, filters, macenko
+from histoaudit.imaging.arrays import RGB
+from histoaudit.imaging.reference import to_stains
+from histoaudit.imaging.slides import Slide
+from histoaudit.tiling.grid import Grid
+
+BLOCK_SIDE_PX = 3072  # stored tiles on a block's edge are decoded twice, so blocks are large
+THUMBNAIL_SIDE_PX = 1024
+THUMBNAIL_SAMPLES = 4  # per thumbnail pixel and axis
+
+
+@dataclass(frozen=True)
+class Tile:
+    x_level0: int
+    y_level0: int
+    status: str
+    image: bytes | None
+
+
+class Cutter:
+    """Iterate over `tiles()`; `thumbnail` is complete afterwards and covers exactly the grid."""
+
+    def __init__(self, slide: Slide, grid: Grid, recipe: TileRecipe) -> None:
+        self._slide, self._grid, self._recipe = slide, grid, recipe
+        self._target = to_stains(recipe.reference)
+        self._cell_px = int(np.clip(THUMBNAIL_SIDE_PX // max(grid.columns, grid.rows), 1, recipe.size_px))
+        self.thumbnail = np.empty((grid.rows * self._cell_px, grid.columns * self._cell_px, 3), np.uint8)
+
+    def tiles(self, pool: Executor, ahead: int) -> Iterator[Tile]:
+        step = max(1, BLOCK_SIDE_PX // self._grid.side_level_px)
+        blocks = itertools.product(_runs(self._grid.rows, step), _runs(self._grid.columns, step))
+        for block in map_ahead(pool, self._cut_block, blocks, ahead):
+            yield from block
+
+    def _cut_block(self, block: tuple[range, range]) -> list[Tile]:
+        rows, columns = block
+        side_level0, side = self._grid.side_level0_px, self._grid.side_level_px
+        tops, lefts = ([round(i * side_level0 / self._grid.downsample) for i in range(len(run))] for run in block)
+        x_level0, y_level0 = columns.start * side_level0, rows.start * side_level0
+        pixels = self._slide.read(x_level0, y_level0, self._grid.level, lefts[-1] + side, tops[-1] + side)
+        self._draw_thumbnail(pixels, rows, columns)
+        return [
+            Tile(
+                column * side_level0,
+                row * side_level0,
+                *self._finish(pixels[top : top + side, left : left + side]),
+            )
+            for row, top in zip(rows, tops, strict=True)
+            for column, left in zip(columns, lefts, strict=True)
+        ]
+
+    def _finish(self, pixels: RGB) -> tuple[str, bytes | None]:
+        tile = _resized(pixels, self._recipe.size_px)
+        if reason := filters.rejection(tile):
+            return reason, None
+        if self._recipe.stain == "macenko":
+            try:
+                tile = macenko.normalise(tile, self._target)
+            except macenko.StainFitError as error:
+                return str(error), None
+        return KEPT, codec.encode(tile, self._recipe.encoding)
+
+    def _draw_thumbnail(self, pixels: RGB, rows: range, columns: range) -> None:
+        cell = self._cell_px
+        stride = max(1, self._grid.side_level_px // (cell * THUMBNAIL_SAMPLES))
+        sparse = Image.fromarray(pixels[::stride, ::stride])
+        small = sparse.resize((len(columns) * cell, len(rows) * cell), Image.Resampling.BOX)
+        self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
+
+
+def _runs(count: int, step: int) -> list[range]:
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _resized(pixels: RGB, size_px: int) -> RGB:
+    if len(pixels) == size_px:
+        return np.ascontiguousarray(pixels)
+    image = Image.fromarray(pixels)
+    factor, remainder = divmod(len(pixels), size_px)
+    # A whole factor is averaged by area, as scanners build their own pyramids.
+    return np.array(image.resize((size_px, size_px), Image.Resampling.LANCZOS) if remainder else image.reduce(factor))

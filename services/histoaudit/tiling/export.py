@@ -1,0 +1,88 @@
+"""Tiles a slide straight into a Parquet file of the user's."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.files import atomic_write
+from histoaudit.core.packs import PACK_SCHEMA, PackRow, write_pack
+from histoaudit.core.progress import OnProgress
+from histoaudit.core.recipes import StainReference, TileRecipe
+from histoaudit.core.results import KEPT
+from histoaudit.imaging.slides import Slide, open_slide
+from histoaudit.study.imagescope import read_imagescope
+from histoaudit.study.outlines import tile_boxes
+from histoaudit.tiling.cutting import Cutter
+from histoaudit.tiling.grid import Grid, pixel_size, plan_grid
+from histoaudit.tiling.stain_reference import fit_reference
+
+LABELLED_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("label", pa.string()))
+
+
+def export_tiles(
+    path: Path,
+    table: Path,
+    recipe: TileRecipe,
+    slide_mpp: float | None,
+    annotation: Path | None,
+    pool: Executor,
+    threads: int,
+    on_progress: OnProgress,
+) -> Counter[str]:
+    """Returns how many tiles were kept, and how many rejected for each reason."""
+    counts: Counter[str] = Counter()
+
+    def rows() -> Iterator[PackRow]:
+        for tile in Cutter(slide, grid, recipe).tiles(pool, threads):
+            counts[tile.status] += 1
+            on_progress(counts.total(), labels.size)
+            if tile.image is not None:
+                label = labels[tile.y_level0 // grid.side_level0_px, tile.x_level0 // grid.side_level0_px]
+                yield {"x": tile.x_level0, "y": tile.y_level0, "image": tile.image, "label": label}
+        if not counts[KEPT]:
+            raise SlideError(
+                f"has no usable tile ({', '.join(sorted(counts))}). Check that it shows H&E tissue.",
+                "no_tiles",
+            )
+
+    with _opened(path) as slide:
+        grid = plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
+        labels = _labels(slide, grid, annotation)
+        with atomic_write(table) as file:
+            facts = {"recipe": recipe.model_dump(mode="json"), "side_level0_px": grid.side_level0_px}
+            write_pack(file, rows(), LABELLED_PACK_SCHEMA, **facts)
+    return counts
+
+
+def reference_from(path: Path) -> StainReference:
+    with _opened(path) as slide:
+        return fit_reference(slide)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Slide]:
+    try:
+        with open_slide(path) as slide:
+            yield slide
+    except SlideError as error:
+        raise SlideError(f"{path}: {error}", error.reason) from None
+
+
+def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
+    """One label for each row and column of the grid."""
+    if annotation is None:
+        return np.full((grid.rows, grid.columns), "", object)
+    outlines = read_imagescope(annotation)
+    if outlines.miss(slide.width_px, slide.height_px):
+        raise InputError(
+            f"{annotation}: no outline lies on the slide. Check that they belong together.",
+            "outlines_miss_slide",
+        )
+    y, x = np.indices((grid.rows, grid.columns)).reshape(2, -1) * grid.side_level0_px
+    return outlines.classes(tile_boxes(x, y, grid.side_level0_px)).reshape(grid.rows, grid.columns)
