@@ -1,0 +1,1 @@
+"""The attribution service: which pixels a model's call rests on."""

@@ -1,0 +1,67 @@
+"""AttributionService."""
+
+from collections.abc import Iterator
+
+import grpc
+
+from histoaudit.attribution.guided_gradcam import GuidedGradCam, to_bytes, to_saliency
+from histoaudit.core.errors import InputError
+from histoaudit.core.progress import OnProgress
+from histoaudit.core.servicer import Servicer
+from histoaudit.core.stages import Outcome, Product, Stage
+from histoaudit.core.store import Store
+from histoaudit.core.tile_lists import TileList
+from histoaudit.imaging.batches import in_order, stream_batches
+from histoaudit.imaging.codec import encode
+from histoaudit.models.checkpoints import StoredModel
+from histoaudit.models.device import exclusive_device
+from histoaudit.models.networks import as_input
+from histoaudit.v1 import attribution_pb2 as pb
+from histoaudit.v1 import attribution_pb2_grpc as rpc
+
+ATTRIBUTION = Stage("attribution", version=1)
+POSITIVE_BY_CLASS = {
+    pb.EXPLAINED_CLASS_UNSPECIFIED: None,
+    pb.EXPLAINED_CLASS_POSITIVE: True,
+    pb.EXPLAINED_CLASS_NEGATIVE: False,
+}
+
+
+class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
+    def register(self, server: grpc.Server) -> None:
+        rpc.add_AttributionServiceServicer_to_server(self, server)
+
+    def ExplainTiles(
+        self, request: pb.ExplainTilesRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ExplainTilesResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            if request.explained_class not in POSITIVE_BY_CLASS:
+                raise InputError("explained_class is not an ExplainedClass.", "invalid_value")
+            model = StoredModel.read(store, request.model)
+            positive = POSITIVE_BY_CLASS[request.explained_class]
+            return ATTRIBUTION.run_once(
+                store,
+                {"tiles": request.tiles, "model": model.weights_key},
+                {"positive": positive},
+                lambda: self._explain(model, TileList.read(store, request.tiles), positive, on_progress),
+            )
+
+        return self.answer(context, request.tenant, pb.ExplainTilesResponse, work)
+
+    def _explain(self, model: StoredModel, tiles: TileList, positive: bool | None, on_progress: OnProgress) -> Product:
+        tiles.require_recipe(model.card.tiles)
+        explained: list[bool] = []
+
+        def maps() -> Iterator[bytes]:
+            rows = in_order(len(tiles), tiles.recipe.size_px, device.type == "cuda")
+            for pixels in stream_batches(tiles.images(), rows, self.settings.threads):
+                on_progress(len(explained), len(tiles))
+                signed, classes = explainer(as_input(pixels, device), positive)
+                explained.extend(classes.tolist())
+                for saliency in to_bytes(to_saliency(signed)).contiguous().cpu().numpy():
+                    yield encode(saliency, "png")
+
+        with exclusive_device(self.settings.device, self.settings.threads) as device:
+            explainer = GuidedGradCam(model.scorer(device))
+            packs, index = tiles.put_derived("saliency", maps())
+        return tiles.indexed(packs, index.assign(explains_positive=explained), method="guided_gradcam")

@@ -1,0 +1,1 @@
+"""The inference service: tiles become scores, as they are or with nuclei filled in."""

@@ -1,0 +1,67 @@
+"""Tile logits, as the tiles are or with their masks filled in."""
+
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from histoaudit.core.parallel import map_ahead
+from histoaudit.core.progress import OnProgress, ignore_progress
+from histoaudit.imaging.arrays import RGB, Floats
+from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
+from histoaudit.imaging.codec import decode
+from histoaudit.imaging.edits import masked_and_controls
+from histoaudit.models.networks import Scorer, as_input
+
+
+class Ensemble:
+    """The median logit of one or more models."""
+
+    def __init__(self, scorers: Sequence[Scorer], size_px: int, threads: int = 2) -> None:
+        self._scorers, self._size_px, self._threads = scorers, size_px, threads
+        self._device = scorers[0].device
+
+    def score(self, tiles: EncodedImages, on_progress: OnProgress = ignore_progress) -> Floats:
+        batches = self._batches(len(tiles))
+        scores = []
+        for rows, pixels in zip(batches, stream_batches(tiles, batches, self._threads), strict=True):
+            on_progress(rows.start, len(tiles))
+            scores.append(self._score(pixels))
+        return np.concatenate(scores)
+
+    def score_masked(
+        self,
+        tiles: EncodedImages,
+        masks: EncodedImages,
+        mpp: float,
+        draws: int,
+        seed: int,
+        on_progress: OnProgress = ignore_progress,
+    ) -> Floats:
+        """One row per tile: its score with the mask filled in, then with each displaced control."""
+
+        def edit(row: int) -> RGB:
+            encoded = tiles[row]
+            # Seeded by the tile itself, so its controls do not depend on what else is in the list.
+            rng = np.random.default_rng([seed, zlib.crc32(encoded)])
+            return masked_and_controls(decode(encoded), decode(masks[row]) > 0, mpp, draws, rng)
+
+        groups = self._batches(len(tiles), copies=1 + draws)
+        scores = []
+        with ThreadPoolExecutor(self._threads, "histoaudit-edit") as pool:
+            edited = map_ahead(pool, lambda rows: np.concatenate([edit(row) for row in rows]), groups, self._threads)
+            for rows, pixels in zip(groups, edited, strict=True):
+                on_progress(rows.start, len(tiles))
+                scores += [self._score(pixels[part.start : part.stop]) for part in self._batches(len(pixels))]
+        return np.concatenate(scores).reshape(len(tiles), 1 + draws)
+
+    def _batches(self, count: int, copies: int = 1) -> list[range]:
+        return in_order(count, self._size_px, self._device.type == "cuda", copies)
+
+    @torch.inference_mode()
+    def _score(self, pixels: RGB) -> Floats:
+        inputs = as_input(pixels, self._device)
+        logits = torch.stack([scorer(inputs) for scorer in self._scorers]).cpu().numpy()
+        return np.asarray(np.median(logits, axis=0), np.float32)

@@ -1,0 +1,91 @@
+"""InferenceService."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grpc
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.progress import OnProgress
+from histoaudit.core.servicer import Servicer
+from histoaudit.core.stages import Outcome, Product, Stage
+from histoaudit.core.store import Store
+from histoaudit.core.tables import put_table
+from histoaudit.core.tile_lists import TileList
+from histoaudit.inference.scoring import Ensemble
+from histoaudit.models.checkpoints import StoredModel
+from histoaudit.models.device import exclusive_device
+from histoaudit.study.aggregation import patient_scores, slide_scores
+from histoaudit.v1 import inference_pb2 as pb
+from histoaudit.v1 import inference_pb2_grpc as rpc
+
+SCORING = Stage("scoring", version=1)
+MASKED_SCORING = Stage("masked_scoring", version=1)
+MAX_MODELS = 100
+MAX_CONTROL_DRAWS = 100
+
+
+class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
+    def register(self, server: grpc.Server) -> None:
+        rpc.add_InferenceServiceServicer_to_server(self, server)
+
+    def ScoreTiles(
+        self, request: pb.ScoreTilesRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ScoreTilesResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            def compute(ensemble: Ensemble, tiles: TileList) -> Product:
+                scores = tiles.table[["patient", "slide", "x", "y"]].assign(
+                    score=ensemble.score(tiles.images(), on_progress).astype(float)
+                )
+                tables = {"tiles": scores, "slides": slide_scores(scores), "patients": patient_scores(scores)}
+                return Product({name: put_table(store, table, "scores") for name, table in tables.items()})
+
+            return self._run(store, SCORING, request.models, request.tiles, ["patient", "slide"], {}, compute)
+
+        return self.answer(context, request.tenant, pb.ScoreTilesResponse, work)
+
+    def ScoreMasked(
+        self, request: pb.ScoreMaskedRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ScoreMaskedResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            draws = request.control_draws
+            if not 1 <= draws <= MAX_CONTROL_DRAWS:
+                raise InputError(f"control_draws must be from 1 to {MAX_CONTROL_DRAWS}.", "invalid_value")
+
+            def compute(ensemble: Ensemble, tiles: TileList) -> Product:
+                scores = ensemble.score_masked(
+                    tiles.images(), tiles.images("mask"), tiles.recipe.mpp, draws, request.seed, on_progress
+                )
+                table = pd.DataFrame(scores, columns=["masked", *(f"control_{i}" for i in range(draws))], dtype=float)
+                return Product({"scores": put_table(store, table, "scores")})
+
+            parameters = {"control_draws": draws, "seed": request.seed}
+            return self._run(store, MASKED_SCORING, request.models, request.tiles, [], parameters, compute)
+
+        return self.answer(context, request.tenant, pb.ScoreMaskedResponse, work)
+
+    def _run(
+        self,
+        store: Store,
+        stage: Stage,
+        model_keys: Sequence[str],
+        tiles_key: str,
+        needs: Sequence[str],
+        parameters: dict[str, Any],
+        compute: Callable[[Ensemble, TileList], Product],
+    ) -> Outcome:
+        if not 1 <= len(model_keys) <= MAX_MODELS:
+            raise InputError(f"Name from 1 to {MAX_MODELS} models.", "invalid_value")
+        models = [StoredModel.read(store, key) for key in model_keys]
+
+        def with_ensemble() -> Product:
+            tiles = TileList.read(store, tiles_key, needs)
+            for model in models:
+                tiles.require_recipe(model.card.tiles)
+            with exclusive_device(self.settings.device, self.settings.threads) as device:
+                scorers = [model.scorer(device) for model in models]
+                return compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
+
+        inputs = {"tiles": tiles_key, **{f"model_{i}": model.weights_key for i, model in enumerate(models)}}
+        return stage.run_once(store, inputs, parameters, with_ensemble)

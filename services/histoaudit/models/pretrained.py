@@ -1,0 +1,50 @@
+"""Fetches the weights that training starts from, as safetensors. A failure is never made up for with random ones."""
+
+import pickle
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+
+from histoaudit.core.errors import InputError
+from histoaudit.models.networks import Weights, backbone_of
+
+# torchvision's ImageNet V1 weights, which the paper used. Its present default for ResNet-50 is different.
+HUB_REPOSITORIES = {name: f"timm/{name}.tv_in1k" for name in ("resnet18", "resnet34", "resnet50")}
+SHUFFLENET_URL = torchvision.models.ShuffleNet_V2_X1_0_Weights.IMAGENET1K_V1.url
+
+
+def imagenet_weights(architecture: str) -> bytes:
+    source = HUB_REPOSITORIES.get(architecture, SHUFFLENET_URL)
+    try:
+        if architecture in HUB_REPOSITORIES:
+            weights: Weights = safetensors.torch.load_file(hf_hub_download(source, "model.safetensors"))
+        else:
+            weights = torch.hub.load_state_dict_from_url(source, progress=False, check_hash=True, weights_only=True)
+    except Exception as error:  # each download library has errors of its own
+        raise InputError(
+            f"The ImageNet weights of {architecture} could not be downloaded from {source} "
+            f"({type(error).__name__}). Fetch them elsewhere and name the file in the study: "
+            f"models: [{{name: {architecture}, weights: FILE}}].",
+            "weights_unavailable",
+        ) from error
+    return safetensors.torch.save(backbone_of(architecture, weights, source))
+
+
+def weights_from_file(architecture: str, path: Path) -> bytes:
+    try:
+        if path.suffix == ".safetensors":
+            weights = safetensors.torch.load_file(path)
+        else:
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, OSError):
+        weights = None
+    if not isinstance(weights, dict) or not all(isinstance(value, torch.Tensor) for value in weights.values()):
+        raise InputError(
+            f"{path}: is not a file of plain tensors, and pickled code is never run. Save the network's "
+            "state_dict() with safetensors or torch.save.",
+            "wrong_weights",
+        )
+    return safetensors.torch.save(backbone_of(architecture, weights, str(path)))

@@ -1,0 +1,1 @@
+"""The segmentation service: where the nuclei are."""

@@ -1,0 +1,1 @@
+"""The training service: labelled tiles become a fold's model."""

@@ -1,0 +1,109 @@
+"""The paper's training recipe: flips, class-balanced sampling, Adam, and the lowest validation loss."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.progress import OnProgress, ignore_progress
+from histoaudit.imaging.arrays import RGB
+from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
+from histoaudit.models.networks import Scorer, Weights, as_input, new_network
+
+
+@dataclass(frozen=True)
+class LabelledTiles:
+    images: EncodedImages
+    labels: NDArray[np.bool_]
+    size_px: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    validate_every_batches: int
+
+
+@dataclass(frozen=True)
+class Fitted:
+    weights: Weights
+    selected_step: int
+    loss_by_step: dict[int, float]
+
+
+def fit(
+    architecture: str,
+    backbone: Weights | None,
+    training: LabelledTiles,
+    validation: LabelledTiles,
+    schedule: Schedule,
+    seed: int,
+    device: torch.device,
+    threads: int = 2,
+    on_progress: OnProgress = ignore_progress,
+) -> Fitted:
+    if len(np.unique(training.labels)) < 2:
+        raise InputError("The training tiles hold one class only. Both are needed.", "one_class")
+    network = new_network(architecture, backbone, torch.Generator().manual_seed(seed))
+    network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    optimiser = torch.optim.Adam(network.parameters(), lr=schedule.learning_rate, fused=True)
+    sampling_rng, flip_rng = np.random.default_rng(seed).spawn(2)
+    batches = balanced_batches(training.labels, schedule, sampling_rng)
+    steps_per_epoch = len(batches) // schedule.epochs
+    loss_by_step: dict[int, float] = {}
+    best: Fitted | None = None
+    pixels = stream_batches(training.images, (rows.tolist() for rows in batches), threads)
+    for step, (rows, tiles) in enumerate(zip(batches, pixels, strict=True), start=1):
+        on_progress(step - 1, len(batches))
+        optimiser.zero_grad()
+        logits = network(as_input(flip_at_random(tiles, flip_rng), device))[:, 0]
+        binary_cross_entropy_with_logits(logits, _targets(training.labels[rows], device)).backward()
+        optimiser.step()
+        if step % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
+            loss = loss_by_step[step] = _mean_loss(network, validation, device, threads)
+            if not math.isfinite(loss):
+                raise InputError("Training diverged. Lower training.learning_rate.", "diverged")
+            if best is None or loss < loss_by_step[best.selected_step]:
+                weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+                best = Fitted(weights, step, loss_by_step)
+    assert best is not None  # every epoch ends with a validation
+    return best
+
+
+def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.random.Generator) -> NDArray[np.int64]:
+    """Rows drawn with replacement, inversely to their class's frequency: (steps, batch size).
+
+    An epoch's partial batch is dropped unless it is the only one.
+    """
+    batch_size = min(schedule.batch_size, len(labels))
+    chance = np.where(labels, 0.5 / labels.sum(), 0.5 / (~labels).sum())
+    return rng.choice(len(labels), (schedule.epochs * (len(labels) // batch_size), batch_size), p=chance)
+
+
+def flip_at_random(tiles: RGB, rng: np.random.Generator) -> RGB:
+    for tile, (vertical, horizontal) in zip(tiles, rng.choice((1, -1), (len(tiles), 2)), strict=True):
+        # Whole pixels as items, which numpy reverses several times faster than runs of three bytes.
+        pixels = tile.view("V3")
+        pixels[:] = pixels[::vertical, ::horizontal].copy()
+    return tiles
+
+
+def _targets(labels: NDArray[np.bool_], device: torch.device) -> Tensor:
+    return torch.tensor(labels, dtype=torch.float32, device=device)
+
+
+@torch.no_grad()
+def _mean_loss(network: nn.Module, tiles: LabelledTiles, device: torch.device, threads: int) -> float:
+    scorer = Scorer(network, device)
+    rows = in_order(len(tiles.labels), tiles.size_px, device.type == "cuda")
+    batches: Iterator[RGB] = stream_batches(tiles.images, rows, threads)
+    logits = torch.cat([scorer(as_input(batch, device)) for batch in batches])
+    return binary_cross_entropy_with_logits(logits, _targets(tiles.labels, device)).item()

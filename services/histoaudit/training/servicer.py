@@ -1,0 +1,100 @@
+"""TrainingService."""
+
+from collections.abc import Iterator
+
+import grpc
+import safetensors.torch
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.messages import from_message
+from histoaudit.core.model_card import ModelCard
+from histoaudit.core.progress import OnProgress
+from histoaudit.core.recipes import RANDOM_WEIGHTS, TrainingRecipe
+from histoaudit.core.servicer import Servicer
+from histoaudit.core.stages import Outcome, Product, Stage
+from histoaudit.core.store import Store
+from histoaudit.core.tile_lists import TileList
+from histoaudit.models.checkpoints import put_weights
+from histoaudit.models.device import exclusive_device
+from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
+from histoaudit.training.fit import LabelledTiles, Schedule, fit
+from histoaudit.v1 import training_pb2 as pb
+from histoaudit.v1 import training_pb2_grpc as rpc
+
+TRAINING = Stage("training", version=1)
+
+
+class TrainingServicer(Servicer, rpc.TrainingServiceServicer):
+    def register(self, server: grpc.Server) -> None:
+        rpc.add_TrainingServiceServicer_to_server(self, server)
+
+    def TrainModel(
+        self, request: pb.TrainModelRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.TrainModelResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            if request.architecture not in BUILDERS:
+                raise InputError(f"architecture must be one of {', '.join(BUILDERS)}.", "invalid_value")
+            recipe = from_message(request.recipe, TrainingRecipe)
+            inputs = {
+                "initial_weights": request.initial_weights,
+                "training_tiles": request.training_tiles,
+                "validation_tiles": request.validation_tiles,
+            }
+            parameters = {
+                "architecture": request.architecture,
+                "recipe": recipe.model_dump(),
+                "seed": request.seed,
+            }
+            return TRAINING.run_once(
+                store, inputs, parameters, lambda: self._train(store, request, recipe, on_progress)
+            )
+
+        return self.answer(context, request.tenant, pb.TrainModelResponse, work)
+
+    def _train(
+        self, store: Store, request: pb.TrainModelRequest, recipe: TrainingRecipe, on_progress: OnProgress
+    ) -> Product:
+        with exclusive_device(self.settings.device, self.settings.threads) as device:
+            training = TileList.read(store, request.training_tiles, needs=["label"])
+            validation = TileList.read(store, request.validation_tiles, needs=["label"])
+            validation.require_recipe(training.recipe)
+            fitted = fit(
+                request.architecture,
+                _initial_weights(store, request.initial_weights),
+                _labelled(training),
+                _labelled(validation),
+                Schedule(**recipe.model_dump()),
+                request.seed,
+                device,
+                self.settings.threads,
+                on_progress,
+            )
+        card = ModelCard.model_validate(
+            {
+                "architecture": request.architecture,
+                "tiles": training.recipe,
+                "mean": IMAGENET_MEAN,
+                "std": IMAGENET_STD,
+                "initial_weights": request.initial_weights,
+                "training": recipe,
+                "seed": request.seed,
+                "training_tiles": len(training),
+                "validation_tiles": len(validation),
+                "validations": [{"step": step, "loss": loss} for step, loss in fitted.loss_by_step.items()],
+                "selected_step": fitted.selected_step,
+                "device": device.type,
+            }
+        )
+        return Product({"weights": put_weights(store, fitted.weights), "card": store.put_json(card)})
+
+
+def _initial_weights(store: Store, key: str) -> Weights | None:
+    if key == RANDOM_WEIGHTS:
+        return None
+    if not key.endswith(".safetensors"):
+        raise InputError(f"initial_weights must be a safetensors key or '{RANDOM_WEIGHTS}'.", "wrong_kind")
+    return safetensors.torch.load(store.get(key))
+
+
+def _labelled(tiles: TileList) -> LabelledTiles:
+    return LabelledTiles(tiles.images(), tiles.table["label"].to_numpy(bool), tiles.recipe.size_px)
