@@ -1,0 +1,1 @@
+"""Audit results become one offline page."""

@@ -1,0 +1,100 @@
+"""The report's pictures, as data URIs."""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy.special import expit
+
+# Blue to orange through white, which every common kind of colour vision tells apart.
+NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB = (0, 114, 178), (247, 247, 247), (213, 94, 0)
+SALIENT_RGB, NUCLEUS_OUTLINE_RGB = (255, 214, 0), (0, 230, 230)
+SHOWN_TILE_PX = 256
+SHOWN_SLIDE_PX = 640
+
+
+@dataclass(frozen=True)
+class SlideExhibit:
+    name: str
+    thumbnail: bytes  # covers exactly the tile grid
+    grid_shape: tuple[int, int]
+    cells: tuple[NDArray[Any], NDArray[Any]]  # each tile's row and column
+    scores: NDArray[Any]
+    labels: NDArray[Any]  # 1, 0, or negative for none
+
+    def tissue(self) -> str:
+        image = _open(self.thumbnail)
+        image.thumbnail((SHOWN_SLIDE_PX, SHOWN_SLIDE_PX))
+        return _data_uri(image, "jpeg")
+
+    def heat(self) -> str:
+        return self._overlay(expit(self.scores), np.ones(len(self.scores), bool))
+
+    def truth(self) -> str:
+        return self._overlay(self.labels.astype(float), self.labels >= 0)
+
+    def _overlay(self, shares: NDArray[Any], shown: NDArray[np.bool_]) -> str:
+        """One pixel per tile, which the page stretches over the tissue."""
+        stops = np.array([NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB])
+        colours = [np.interp(shares, [0, 0.5, 1], channel) for channel in stops.T]
+        pixels = np.zeros((*self.grid_shape, 4), np.uint8)
+        pixels[self.cells] = np.column_stack([*colours, 255 * shown])
+        return _data_uri(Image.fromarray(pixels), "png")
+
+
+@dataclass(frozen=True)
+class TileExhibit:
+    tile: bytes
+    saliency: bytes
+    nuclei: bytes | None
+    is_positive: bool
+    called_positive: bool
+    score: float
+
+    @property
+    def probability(self) -> float:
+        return float(expit(self.score))
+
+    def plain(self) -> str:
+        return _data_uri(_enlarged(self.tile), "jpeg")
+
+    def with_saliency(self) -> str:
+        dimmed = _enlarged(self.tile).convert("L").point(lambda level: level * 2 // 5).convert("RGB")
+        dimmed.paste(SALIENT_RGB, mask=_enlarged(self.saliency))
+        return _data_uri(dimmed, "jpeg")
+
+    def with_nuclei(self) -> str:
+        assert self.nuclei is not None
+        instances = np.asarray(_enlarged(self.nuclei, Image.Resampling.NEAREST)).astype(int)
+        edges = (np.diff(instances, axis=0, append=instances[-1:]) != 0) | (
+            np.diff(instances, axis=1, append=instances[:, -1:]) != 0
+        )
+        pixels = np.array(_enlarged(self.tile))
+        pixels[edges] = NUCLEUS_OUTLINE_RGB
+        return _data_uri(Image.fromarray(pixels), "jpeg")
+
+
+@dataclass(frozen=True)
+class Exhibits:
+    slides: list[SlideExhibit]
+    tiles: list[TileExhibit]
+
+
+def _open(encoded: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(encoded))
+
+
+def _enlarged(encoded: bytes, resampling: Image.Resampling = Image.Resampling.BICUBIC) -> Image.Image:
+    image = _open(encoded)
+    side_px = int(np.clip(image.width, SHOWN_TILE_PX, 2 * SHOWN_TILE_PX))
+    return image.resize((side_px, side_px), resampling)
+
+
+def _data_uri(image: Image.Image, encoding: str) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, encoding, quality=85, subsampling=0)
+    return f"data:image/{encoding};base64,{base64.b64encode(buffer.getvalue()).decode()}"

@@ -1,0 +1,1 @@
+"""The statistics service: scores become checks and a verdict."""

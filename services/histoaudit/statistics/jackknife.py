@@ -1,0 +1,85 @@
+"""Estimates that know their value without each patient, and the intervals that follow."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, logit, stdtrit
+
+from histoaudit.core.results import Interval
+
+ALPHA = 0.05
+ROUNDING = 1e-12
+
+Values = NDArray[np.float64]
+Codes = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    without_patient: Values  # by patient number; NaN where leaving one out leaves it undefined
+    patients: int  # those that contribute to it
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            self.value - other.value,
+            self.without_patient - other.without_patient,
+            min(self.patients, other.patients),
+        )
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return self - other.scaled(-1)
+
+    def scaled(self, factor: float, shift: float = 0.0) -> "Estimate":
+        return Estimate(self.value * factor + shift, self.without_patient * factor + shift, self.patients)
+
+    def covariance(self, other: "Estimate") -> float:
+        ours, theirs = (each.without_patient - each.without_patient.mean() for each in (self, other))
+        return float((len(ours) - 1) * np.mean(ours * theirs))
+
+    @property
+    def variance(self) -> float:
+        return self.covariance(self)
+
+    @property
+    def margin(self) -> float:
+        """Half the width of the 95% interval. NaN if there is none."""
+        return t_quantile(self.patients, ALPHA / 2) * math.sqrt(self.variance)
+
+
+def t_quantile(patients: int, tail: float) -> float:
+    return float(stdtrit(patients - 1, 1 - tail)) if patients > 1 else math.nan
+
+
+def ratio(numerators: Values, denominators: Values, patients: int) -> Estimate:
+    """A ratio of two sums, given each patient's part of each."""
+    top, bottom = numerators.sum(), denominators.sum()
+    return Estimate(float(top / bottom), divide(top - numerators, bottom - denominators, bottom), patients)
+
+
+def divide(top: Values, bottom: Values, scale: float) -> Values:
+    """NaN where `bottom` is zero but for rounding."""
+    return np.divide(top, bottom, out=np.full(len(top), np.nan), where=bottom > ROUNDING * scale)
+
+
+def linear_interval(estimate: Estimate) -> Interval:
+    value, margin = estimate.value, estimate.margin
+    return (
+        Interval(value=value) if math.isnan(margin) else Interval(value=value, low=value - margin, high=value + margin)
+    )
+
+
+def proportion_interval(estimate: Estimate, rarer_class_patients: int) -> Interval:
+    """On the logit scale. At exactly 0 or 1 the jackknife sees no spread, so a binomial bound stands in."""
+    value, margin = estimate.value, estimate.margin
+    bound = (ALPHA / 2) ** (1 / rarer_class_patients)
+    if value >= 1 - ROUNDING:
+        return Interval(value=1.0, low=bound, high=1.0)
+    if value <= ROUNDING:
+        return Interval(value=0.0, low=0.0, high=1 - bound)
+    if math.isnan(margin):
+        return Interval(value=value)
+    low, high = expit(logit(value) + np.array([-margin, margin]) / (value * (1 - value)))
+    return Interval(value=value, low=min(low, value), high=max(high, value))
