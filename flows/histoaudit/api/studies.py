@@ -1,0 +1,79 @@
+"""Runs a study from its file to its report."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import make_output_folder, require_file, write_atomically
+from histoaudit.core.progress import Monitor
+from histoaudit.core.results import Audit, StudyResult
+from histoaudit.core.settings import Settings, load_settings
+from histoaudit.core.store import Store
+from histoaudit.flows.prefect_server import temporary_server
+
+if TYPE_CHECKING:
+    from histoaudit.study.loading import Study
+
+
+@dataclass(frozen=True)
+class Run:
+    result: StudyResult  # what audit.json holds
+    report: Path
+    computed_calls: int
+    reused_calls: int
+
+    @property
+    def audits(self) -> list[Audit]:
+        return self.result.audits
+
+
+def run_study(path: str | os.PathLike[str], out: str | os.PathLike[str], *, monitor: Monitor | None = None) -> Run:
+    """Audit every task and model of a study, and write the results to the folder `out`.
+
+    Raises InputError for bad input. Work that is already in the store is not done again.
+    """
+    from histoaudit.study.loading import load_study
+
+    study = load_study(Path(path).absolute())
+    folder = Path(out)
+    settings = _settings_for(study, folder)
+    store = Store.open(settings)
+    make_output_folder(folder)
+    with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
+        from histoaudit.api.services import connect
+        from histoaudit.api.weights import stage_weights
+        from histoaudit.flows.launch import launch
+        from histoaudit.flows.outputs import AUDIT_FILE
+        from histoaudit.flows.plan import put_plan
+        from histoaudit.flows.session import Session
+
+        plan_key = put_plan(
+            store, study, {model.name: stage_weights(store, model, study.path) for model in study.spec.models}
+        )
+        with connect(settings) as client:
+            session = Session(store, client, monitor or Monitor())
+            record = launch(session, plan_key, settings.parallel_calls, prefect_server)
+    for name, key in record.files.items():
+        write_atomically(folder / name, store.get(key))
+    result = store.get_json(record.files[AUDIT_FILE], StudyResult)
+    return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
+
+
+def _settings_for(study: "Study", out: Path) -> Settings:
+    """Services that run in this process may read the files that the study names, and no others."""
+    from histoaudit.study.cohort import locate
+
+    settings = load_settings()
+    if settings.addresses() and settings.store is None:
+        raise InputError(
+            "Services that run elsewhere need a shared store. Set HISTOAUDIT_STORE here as it is set there.",
+            "no_store",
+        )
+    files = list(study.slides["path"])
+    if study.spec.tiles.reference:
+        require_file(reference := locate(study.spec.tiles.reference, study.path))
+        files.append(str(reference))
+    return settings.model_copy(update={"store": settings.store or str(out / "store"), "slide_roots": tuple(files)})

@@ -1,0 +1,35 @@
+"""Puts each model's starting weights in the store, so that the training service needs no network."""
+
+import hashlib
+from pathlib import Path
+
+from histoaudit.core.files import require_file
+from histoaudit.core.recipes import RANDOM_WEIGHTS
+from histoaudit.core.stages import Product, Stage
+from histoaudit.core.store import Store
+from histoaudit.study.cohort import locate
+from histoaudit.study.spec import IMAGENET, ModelSpec
+
+INITIAL_WEIGHTS = Stage("initial_weights", version=1)
+MAX_WEIGHTS_BYTES = 2 << 30
+
+
+def stage_weights(store: Store, model: ModelSpec, study_path: Path) -> str:
+    if model.weights == RANDOM_WEIGHTS:
+        return RANDOM_WEIGHTS
+    path = None if model.weights == IMAGENET else locate(model.weights, study_path)
+
+    def compute() -> Product:
+        from histoaudit.models.pretrained import imagenet_weights, weights_from_file
+
+        data = weights_from_file(model.name, path) if path else imagenet_weights(model.name)
+        return Product({"weights": store.put(data, "safetensors")})
+
+    inputs = {"source": _sha256(path) if path else "imagenet-v1"}
+    return INITIAL_WEIGHTS.run_once(store, inputs, {"architecture": model.name}, compute).manifest.objects["weights"]
+
+
+def _sha256(path: Path) -> str:
+    require_file(path, MAX_WEIGHTS_BYTES)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

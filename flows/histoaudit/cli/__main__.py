@@ -1,0 +1,3 @@
+from histoaudit.cli.main import main
+
+main()

@@ -1,0 +1,78 @@
+"""What the commands show. Users' text is never read as markup."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from histoaudit.api import Run, TiledFile
+from histoaudit.core.progress import Monitor
+from histoaudit.core.results import KEPT
+
+VERDICT_STYLES = {
+    "trustworthy": "bold blue",
+    "deceptive": "bold red",
+    "not_predictive": "bold",
+    "inconclusive": "bold yellow",
+}
+MAX_EXCLUSIONS_SHOWN = 20
+
+
+class ProgressBars(Monitor):
+    """One bar for each step, on standard error. A log file gets a line as each step begins."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False)
+        columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+        self._bars = Progress(
+            *columns, console=self._console, refresh_per_second=4, disable=not self._console.is_terminal
+        )
+        self._ids: dict[str, TaskID] = {}
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def begin(self, step: str, parts: int) -> None:
+        # A hair under the whole, since shares that are summed as floats may fall just short of it.
+        total = parts * (1 - 1e-9)
+        if step in self._ids:
+            self._bars.reset(self._ids[step], total=total)
+            return
+        self._ids[step] = self._bars.add_task(step, total=total)
+        if not self._console.is_terminal:
+            self._console.print(f"{step}...")
+
+    def advance(self, step: str, parts: float) -> None:
+        self._bars.advance(self._ids[step], parts)
+
+
+def print_run(run: Run) -> None:
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    excluded = run.result.excluded_slides
+    for slide in excluded[:MAX_EXCLUSIONS_SHOWN]:
+        console.print(f"Excluded {slide.slide}: {slide.reason}")
+    if len(excluded) > MAX_EXCLUSIONS_SHOWN:
+        console.print(f"{len(excluded)} slides were excluded in all; the report lists them.")
+    for audit in run.audits:
+        verdict = Text(audit.verdict.replace("_", " "), VERDICT_STYLES[audit.verdict])
+        console.print(f"\n{audit.task} ({audit.model}):", verdict)
+        console.print(f"  {audit.reason}")
+        if audit.auroc:
+            console.print(f"  AUROC {audit.auroc} on {audit.patients} patients.")
+    console.print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
+
+
+def print_tiled(files: list[TiledFile]) -> None:
+    for file in files:
+        counts = file.tiles_by_status
+        rejected = ", ".join(
+            f"{count} {status.replace('_', ' ')}" for status, count in sorted(counts.items()) if status != KEPT
+        )
+        print(f"{file.table}: {counts[KEPT]} tiles; rejected: {rejected or 'none'}")

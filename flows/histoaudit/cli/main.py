@@ -1,0 +1,156 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from histoaudit.core.errors import HistoauditError, InputError
+
+EXIT_FAILED, EXIT_BAD_INPUT, EXIT_REQUIREMENT_UNMET = 1, 2, 3
+DEFAULT_SERVE_STORE = "histoaudit-store"
+DRAIN_S = 20
+
+app = typer.Typer(
+    help="Tells whether a pathology model uses real biology or a shortcut.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results.")]
+
+
+class Requirement(StrEnum):
+    TRUSTWORTHY = "trustworthy"
+    NOT_DECEPTIVE = "not-deceptive"
+
+    def is_met_by(self, verdict: str) -> bool:
+        return verdict == "trustworthy" if self is Requirement.TRUSTWORTHY else verdict != "deceptive"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"histoaudit {version('histoaudit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    study: Annotated[Path, typer.Argument(help="The study file (YAML).")],
+    out: Out,
+    require: Annotated[Requirement | None, typer.Option(help="Exit with 3 unless every verdict meets this.")] = None,
+) -> None:
+    """Train and audit the models of a study, and write its report."""
+    from histoaudit.api import run_study
+    from histoaudit.cli.display import ProgressBars, print_run
+
+    with ProgressBars() as bars:
+        finished = run_study(study, out, monitor=bars)
+    print_run(finished)
+    if require and not all(require.is_met_by(audit.verdict) for audit in finished.audits):
+        print(f"--require {require} is not met.", file=sys.stderr)
+        raise typer.Exit(EXIT_REQUIREMENT_UNMET)
+
+
+@app.command()
+def demo(
+    out: Out = Path("histoaudit-demo"),
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides the cohort and the training.")] = 0,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="ResNet-18's ImageNet weights, for use offline.")
+    ] = None,
+) -> None:
+    """Generate a synthetic cohort whose truth is known, and audit it."""
+    from histoaudit.phantom.cohort import write_cohort
+
+    print(f"Generating a synthetic cohort in {out / 'cohort'}. It holds no real patient.", flush=True)
+    run(write_cohort(out / "cohort", seed, weights=weights), out)
+
+
+@app.command()
+def tile(
+    slides: Annotated[list[Path], typer.Argument(metavar="SLIDE...", help="Slides or plain images.")],
+    out: Out,
+    size_px: Annotated[int, typer.Option(help="Width and height of a tile.")] = 512,
+    mpp: Annotated[float, typer.Option(help="Microns per pixel of the tiles.")] = 0.5,
+    slide_mpp: Annotated[
+        float | None, typer.Option(help="Microns per pixel of the slides; overrides the files.")
+    ] = None,
+    stain: Annotated[Literal["macenko", "none"], typer.Option(help="Stain normalisation.")] = "macenko",
+    encoding: Annotated[Literal["jpeg", "png"], typer.Option(help="How the tiles are stored.")] = "jpeg",
+    annotation: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="ImageScope outlines that label the tiles.")
+    ] = None,
+    reference: Annotated[Path | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
+) -> None:
+    """Cut slides into tiles, and write one Parquet file for each."""
+    from histoaudit.api import tile_slides
+    from histoaudit.cli.display import ProgressBars, print_tiled
+
+    with ProgressBars() as bars:
+        tiled = tile_slides(
+            slides,
+            out,
+            size_px=size_px,
+            mpp=mpp,
+            slide_mpp=slide_mpp,
+            stain=stain,
+            encoding=encoding,
+            annotation=annotation,
+            reference=reference,
+            monitor=bars,
+        )
+    print_tiled(tiled)
+
+
+@app.command()
+def serve(
+    service: Annotated[
+        Literal["tiling", "training", "inference", "attribution", "segmentation", "statistics", "all"],
+        typer.Argument(),
+    ],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="A loopback address, or unix:PATH.")
+    ] = "127.0.0.1:50051",
+) -> None:
+    """Run one gRPC service, or all six, until it is stopped."""
+    import signal
+    import threading
+
+    from histoaudit.api import services
+    from histoaudit.core.settings import SERVICES, load_settings
+
+    settings = load_settings()
+    settings = settings.model_copy(update={"store": settings.store or DEFAULT_SERVE_STORE})
+    stop = threading.Event()
+    with services.serve(SERVICES if service == "all" else [service], listen, settings, DRAIN_S) as address:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        print(f"Serving {service} on {address} with the store {settings.store}", flush=True)
+        stop.wait()
+
+
+def main() -> None:
+    try:
+        app()
+    except HistoauditError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except ModuleNotFoundError as error:
+        print(
+            f"Error: this command needs '{error.name}'. Install histoaudit with its 'all' extra.",
+            file=sys.stderr,
+        )
+        sys.exit(EXIT_FAILED)

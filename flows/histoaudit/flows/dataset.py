@@ -1,0 +1,188 @@
+"""One task's tiles: labelled, counted, and dealt into folds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, KEPT, TaskData, TileCount
+from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclusions
+from histoaudit.study.cohort import unify_spelling
+from histoaudit.study.folds import Fold, make_folds
+from histoaudit.study.labels import (
+    NEGATIVE,
+    OUT_OF_SCOPE,
+    POSITIVE,
+    UNLABELLED,
+    SlideTiles,
+    class_names,
+    class_of,
+    users_column,
+)
+from histoaudit.study.loading import Study
+from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.sampling import sample_rank
+from histoaudit.study.spec import TaskSpec
+from histoaudit.study.text import folded, listed
+
+EXTERNAL_FOLD = -1
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    task: TaskSpec
+    classes: tuple[str, str]  # positive, negative
+    tiles: pd.DataFrame  # every kept tile in the task's scope, with or without a label, sorted by patient
+    folds: list[Fold]
+    missing_patients: Mapping[str, int]  # by cohort
+    summary: TaskData
+    seed: int
+
+    @cached_property
+    def labelled(self) -> pd.DataFrame:
+        tiles = self.tiles[self.tiles["label"] != UNLABELLED]
+        return tiles.assign(label=tiles["label"] == POSITIVE)
+
+    def of(self, patients: frozenset[str]) -> pd.DataFrame:
+        return self.labelled[self.labelled["patient"].isin(patients)]
+
+    def sample(self, tiles_per_label: int) -> pd.DataFrame:
+        """Held-out internal tiles. A smaller sample is part of a larger one."""
+        internal = self.labelled[self.labelled["cohort"] == INTERNAL]
+        available = internal.groupby(["patient", "label"])["x"].transform("size")
+        stands_for = available / available.clip(upper=tiles_per_label)
+        return internal.assign(stands_for=stands_for)[sample_rank(internal, self.seed) < tiles_per_label]
+
+
+def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
+    task = study.spec.tasks[name]
+    classes = class_names(task.label, _label_rows(study, task)["value"])
+    label_names = {
+        POSITIVE: classes[0],
+        NEGATIVE: classes[1],
+        UNLABELLED: "(no label)",
+        OUT_OF_SCOPE: f"(not in {task.within})",
+    }
+    regions = {} if study.regions is None else dict(list(study.regions.groupby("path")))
+    parts, empty_regions = [], 0
+    counts: Counter[tuple[str, str, str]] = Counter()
+    for slide in cohort.slides:
+        view = _view(study, slide, regions.get(slide.row["path"]))
+        labels = view.labels(task)
+        site = slide.row.get(users_column("site"), "")
+        counts.update(
+            (site, label_names[label], status)
+            for label, status in zip(labels.tolist(), slide.grid["status"], strict=True)
+        )
+        empty_regions += view.regions_without_tiles() if task.label.source == "regions" else 0
+        parts.append(_kept_tiles(slide, view, labels, task))
+    tiles = pd.DataFrame({column: np.concatenate([part[column] for part in parts]) for column in parts[0]})
+    for column in tiles.columns[tiles.columns.str.startswith(ATTRIBUTE_COLUMN)]:
+        tiles[column] = unify_spelling(tiles[column].astype(str))
+    labelled = tiles[tiles["label"] != UNLABELLED]
+    folds = _folds(study, cohort, name, classes, labelled[labelled["cohort"] == INTERNAL])
+    fold_of = {patient: number for number, fold in enumerate(folds) for patient in fold.test}
+    tiles["fold"] = tiles["patient"].map(fold_of).fillna(EXTERNAL_FOLD).astype(int)
+    summary = TaskData(
+        task=name,
+        tile_counts=[
+            TileCount(site=s, label=label, status=status, tiles=n) for (s, label, status), n in sorted(counts.items())
+        ],
+        slides_without_labelled_tiles=sorted({slide.row["slide"] for slide in cohort.slides} - set(labelled["slide"])),
+        notes=_notes(study, task, empty_regions),
+    )
+    return Dataset(
+        name, task, classes, tiles, folds, _missing_patients(study, task, labelled), summary, study.spec.seed
+    )
+
+
+def _view(study: Study, slide: TiledSlide, regions: pd.DataFrame | None) -> SlideTiles:
+    facts = slide.manifest.summary
+    outlines = study.outlines.get(slide.row["annotation"])
+    if outlines and outlines.miss(facts["width_px"], facts["height_px"]):
+        raise InputError(
+            f"{slide.row['annotation']}: no outline lies on {slide.row['slide']}. Check that they belong together.",
+            "outlines_miss_slide",
+        )
+    return SlideTiles(
+        slide.row, tile_boxes(slide.grid["x"], slide.grid["y"], facts["side_level0_px"]), outlines, regions
+    )
+
+
+def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: TaskSpec) -> dict[str, np.ndarray]:
+    keep = (slide.grid["status"] == KEPT).to_numpy() & (labels != OUT_OF_SCOPE)
+    per_slide = {name: slide.row[name] for name in ("patient", "slide", "cohort")}
+    per_slide |= {
+        "slide_sha256": slide.manifest.inputs["slide"],
+        "tile_object": slide.manifest.objects["tiles"],
+    }
+    return {
+        **{name: np.full(keep.sum(), value, object) for name, value in per_slide.items()},
+        **{name: slide.grid[name].to_numpy()[keep] for name in slide.grid.columns.drop("status")},
+        **{ATTRIBUTE_COLUMN + name: view.attribute(name)[keep] for name in (*task.attributes, *task.explains)},
+        "label": labels[keep],
+    }
+
+
+def _folds(
+    study: Study, cohort: TiledCohort, name: str, classes: tuple[str, str], internal: pd.DataFrame
+) -> list[Fold]:
+    where = f"{study.path}, task '{name}'"
+    for code, class_name in zip((POSITIVE, NEGATIVE), classes, strict=True):
+        if not (internal["label"] == code).any():
+            raise InputError(
+                f"{where}: no usable internal tile is '{class_name}', which leaves one class only, or none. A tile "
+                f"must lie wholly inside an outline or region, so smaller tiles may help.{describe_exclusions(cohort.excluded)}",
+                "one_class",
+            )
+    try:
+        return make_folds(internal.groupby("patient")["label"].mean(), study.spec.folds, study.spec.seed)
+    except InputError as error:
+        raise InputError(f"{where}: {error}", error.reason) from None
+
+
+def _label_rows(study: Study, task: TaskSpec) -> pd.DataFrame:
+    """The path and the label's value of each row that the label is read from."""
+    if task.label.source == "annotation":
+        return study.slides[["path"]].assign(value=task.label.positive)
+    table = study.regions if task.label.source == "regions" and study.regions is not None else study.slides
+    return table[["path"]].assign(value=table[users_column(str(task.label.column))])
+
+
+def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> dict[str, int]:
+    """Patients that the study gives a label, but who were left without a tile to score."""
+    rows = _label_rows(study, task)
+    known = [value for value in rows["value"].unique() if class_of(value, task.label) != UNLABELLED]
+    expected = study.slides[study.slides["path"].isin(rows["path"][rows["value"].isin(known)])]
+    if task.within or task.label.source == "annotation":
+        expected = expected[expected["annotation"] != ""]
+    lost = expected[~expected["patient"].isin(labelled["patient"].unique())]
+    return {str(name): int(count) for name, count in lost.groupby("cohort")["patient"].nunique().items()}
+
+
+def _notes(study: Study, task: TaskSpec, empty_regions: int) -> list[str]:
+    counted: dict[str, int] = defaultdict(int, {"Regions that hold no whole tile": empty_regions})
+    notes = []
+    if task.label.source == "regions" and study.regions is not None:
+        counted["Regions of slides that are not in the slide table"] = (
+            ~study.regions["path"].isin(study.slides["path"])
+        ).sum()
+    if task.within or task.label.source == "annotation":
+        counted["Self-crossing outlines that were repaired"] = sum(each.repaired for each in study.outlines.values())
+        counted["Slides without an annotation, left out"] = (study.slides["annotation"] == "").sum()
+    if task.label.source == "annotation":
+        named = {folded(name) for name in (task.label.positive, task.label.negative, task.within) if name}
+        if others := sorted(
+            {name for each in study.outlines.values() for name in each.areas if folded(name) not in named}
+        ):
+            notes.append(f"Outlines of {listed(others)} are not part of this task, and give no tile a label.")
+    else:
+        values = _label_rows(study, task)["value"]
+        unused = [value for value in sorted(values.unique()) if class_of(value, task.label) == UNLABELLED]
+        counted[f"Rows whose label is neither class ({listed(unused)}), left out"] = values.isin(unused).sum()
+    return notes + [f"{what}: {count}." for what, count in counted.items() if count]

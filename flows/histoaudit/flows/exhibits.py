@@ -1,0 +1,70 @@
+"""Chooses the slides and tiles that the report shows."""
+
+import itertools
+
+import pandas as pd
+
+from histoaudit.core.packs import PackedImages
+from histoaudit.core.results import INTERNAL
+from histoaudit.flows.evidence import Audited
+from histoaudit.flows.session import current_session
+from histoaudit.flows.tiling_step import TiledCohort
+from histoaudit.report.figures import Exhibits, SlideExhibit, TileExhibit
+
+SLIDES_SHOWN = 4
+TILES_SHOWN_PER_CLASS = 4
+
+
+def exhibits_for(audited: Audited, cohort: TiledCohort) -> Exhibits:
+    return Exhibits(_slides(audited, cohort), _tiles(audited.explained))
+
+
+def _slides(audited: Audited, cohort: TiledCohort) -> list[SlideExhibit]:
+    """Chosen by their labels alone, so that the choice cannot flatter the model."""
+    dataset = audited.models.dataset
+    labels = dataset.labelled[dataset.labelled["cohort"] == INTERNAL].groupby("slide")["label"]
+    counts = pd.DataFrame({"positive": labels.sum(), "negative": labels.size() - labels.sum()})
+    counts["rarer"] = counts.min(axis=1)
+    by_class = [
+        counts.sort_values(["rarer", name], ascending=False, kind="stable").index for name in ("positive", "negative")
+    ]
+    chosen = list(dict.fromkeys(itertools.chain(*zip(*by_class, strict=True))))[:SLIDES_SHOWN]
+    scored, _ = audited.models.score(dataset.tiles[dataset.tiles["slide"].isin(chosen)])
+    manifests = {slide.row["slide"]: slide.manifest for slide in cohort.slides}
+    shown = []
+    for name in chosen:
+        facts, tiles = manifests[name].summary, scored[scored["slide"] == name]
+        column, row = (tiles[axis].to_numpy() // facts["side_level0_px"] for axis in "xy")
+        thumbnail = current_session().store.get(manifests[name].objects["thumbnail"])
+        shown.append(
+            SlideExhibit(
+                name,
+                thumbnail,
+                (facts["rows"], facts["columns"]),
+                (row, column),
+                tiles["score"].to_numpy(),
+                tiles["label"].to_numpy(),
+            )
+        )
+    return shown
+
+
+def _tiles(explained: pd.DataFrame) -> list[TileExhibit]:
+    """The most confident calls of each class, right or wrong, one per patient."""
+    positive, negative = (
+        explained[explained["explains_positive"] == call]
+        .sort_values("score", ascending=not call, kind="stable")
+        .drop_duplicates("patient")
+        .head(TILES_SHOWN_PER_CLASS)
+        for call in (True, False)
+    )
+    chosen = pd.concat([positive, negative])
+    store = current_session().store
+    tiles, saliency = (PackedImages(store, chosen, name) for name in ("tile", "saliency"))
+    masks = PackedImages(store, chosen, "mask") if "mask_object" in chosen else None
+    return [
+        TileExhibit(tiles[i], saliency[i], masks[i] if masks else None, bool(label), bool(call), score)
+        for i, (label, call, score) in enumerate(
+            chosen[["label", "explains_positive", "score"]].itertuples(index=False)
+        )
+    ]

@@ -1,0 +1,82 @@
+"""Runs the flow in this process, against the user's Prefect server or a temporary one."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from prefect import settings as prefect_settings
+from prefect.client.orchestration import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from histoaudit.core.errors import UnavailableError
+from histoaudit.flows.audit_flow import audit_flow
+from histoaudit.flows.failures import StoredFailure
+from histoaudit.flows.outputs import RunRecord
+from histoaudit.flows.prefect_server import TemporaryServer
+from histoaudit.flows.session import Session
+
+
+def launch(session: Session, plan_key: str, parallel_calls: int, server: TemporaryServer | None) -> RunRecord:
+    runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
+    with _connected(server), _without_console_logs(), session.active():
+        try:
+            record_key = audit_flow.with_options(task_runner=runner)(plan_key)
+        except StoredFailure as failure:
+            raise failure.original(session.store) from None
+        finally:
+            # These send in the background, and would go on calling a server that is gone.
+            EventsWorker.drain_all()
+            APILogWorker.drain_all()
+    return session.store.get_json(record_key, RunRecord)
+
+
+@contextmanager
+def _connected(server: TemporaryServer | None) -> Iterator[None]:
+    updates: dict[Any, Any] = {}
+    if server:
+        server.wait_until_ready()
+        updates = {
+            prefect_settings.PREFECT_API_URL: server.api_url,
+            prefect_settings.PREFECT_API_AUTH_STRING: server.auth_string,
+            prefect_settings.PREFECT_API_KEY: None,
+        }
+    with prefect_settings.temporary_settings(updates):
+        if not server:
+            _require_server()
+        yield
+
+
+def _require_server() -> None:
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello()
+    except (httpx.HTTPError, RuntimeError) as error:
+        raise UnavailableError(
+            f"The Prefect server at PREFECT_API_URL did not answer ({type(error).__name__}). Start it, or unset "
+            "PREFECT_API_URL to use a temporary one.",
+            "prefect_unavailable",
+        ) from None
+
+
+@contextmanager
+def _without_console_logs() -> Iterator[None]:
+    """Prefect would print a line for every task. Its server still gets them."""
+    consoles = {
+        handler for logger in (logging.root, logging.getLogger("prefect.flow_runs")) for handler in logger.handlers
+    }
+    consoles = {handler for handler in consoles if type(handler).__name__ == "PrefectConsoleHandler"}
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return not record.name.startswith("prefect")
+
+    for handler in consoles:
+        handler.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        for handler in consoles:
+            handler.removeFilter(from_elsewhere)

@@ -1,0 +1,136 @@
+"""The calls that train a task's models and gather the evidence about them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from histoaudit.core.messages import to_message
+from histoaudit.core.packs import locator_columns
+from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.stages import Outcome
+from histoaudit.core.tables import get_table
+from histoaudit.core.tile_lists import put_tile_list
+from histoaudit.flows.calls import fan_out, fan_out_tolerating
+from histoaudit.flows.dataset import EXTERNAL_FOLD, Dataset
+from histoaudit.flows.plan import Plan
+from histoaudit.flows.session import current_session
+from histoaudit.v1 import training_pb2
+from histoaudit.v1.attribution_pb2 import ExplainTilesRequest
+from histoaudit.v1.inference_pb2 import ScoreMaskedRequest, ScoreTilesRequest
+from histoaudit.v1.segmentation_pb2 import SegmentNucleiRequest
+
+SHARD_TILES = 4096  # the work that one retry can lose, and that one replica takes at a time
+
+
+def shards(tiles: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Whole patients of one fold, about SHARD_TILES tiles at a time."""
+    for _, fold in tiles.groupby("fold"):
+        first_row = pd.Series(np.arange(len(fold)), fold.index).groupby(fold["patient"]).transform("min")
+        for _, shard in fold.groupby(first_row // SHARD_TILES):
+            yield shard
+
+
+def gather(outcomes: Sequence[Outcome], name: str, kind: str) -> pd.DataFrame:
+    store = current_session().store
+    return pd.concat([get_table(store, each.manifest.objects[name], kind) for each in outcomes], ignore_index=True)
+
+
+def _beside(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
+    """The shards' rows in their first order, with the results' columns added."""
+    tiles = pd.concat(parts)
+    return tiles.join(results.set_axis(tiles.index)).sort_index()
+
+
+def with_nuclei(tiles: pd.DataFrame, recipe: TileRecipe) -> pd.DataFrame | None:
+    """The tiles with their masks, or None where nuclei are too small to find."""
+    parts = list(shards(tiles))
+    requests = [SegmentNucleiRequest(tiles=put_tile_list(current_session().store, part, recipe)) for part in parts]
+    results = fan_out_tolerating("Finding nuclei", requests, lambda error: error.reason == "too_coarse_for_nuclei")
+    outcomes = [each for each in results if isinstance(each, Outcome)]
+    return _beside(parts, gather(outcomes, "index", "image_index")) if len(outcomes) == len(parts) else None
+
+
+@dataclass(frozen=True)
+class FoldModels:
+    """One network's models for one task. Each tile is scored by the model that never saw its patient."""
+
+    dataset: Dataset
+    name: str
+    recipe: TileRecipe
+    trained: list[Outcome]
+
+    def score(self, tiles: pd.DataFrame) -> tuple[pd.DataFrame, list[Outcome]]:
+        parts, outcomes = self._each_shard(
+            "Scoring tiles",
+            tiles,
+            ["patient", "slide"],
+            lambda models, key: ScoreTilesRequest(models=models, tiles=key),
+        )
+        return _beside(parts, gather(outcomes, "tiles", "scores")[["score"]]), outcomes
+
+    def score_masked(self, tiles: pd.DataFrame, draws: int) -> pd.DataFrame:
+        parts, outcomes = self._each_shard(
+            "Masking nuclei",
+            tiles,
+            locator_columns("mask"),
+            lambda models, key: ScoreMaskedRequest(
+                models=models, tiles=key, control_draws=draws, seed=self.dataset.seed
+            ),
+        )
+        return _beside(parts, gather(outcomes, "scores", "scores"))
+
+    def explain(self, tiles: pd.DataFrame) -> pd.DataFrame:
+        parts, outcomes = self._each_shard(
+            "Computing saliency",
+            tiles,
+            [],
+            lambda models, key: ExplainTilesRequest(model=models[0], tiles=key),
+        )
+        return _beside(parts, gather(outcomes, "index", "image_index"))
+
+    def _each_shard(
+        self, step: str, tiles: pd.DataFrame, columns: list[str], request: Callable[[list[str], str], Any]
+    ) -> tuple[list[pd.DataFrame], list[Outcome]]:
+        parts, requests = list(shards(tiles)), []
+        for part in parts:
+            fold = part["fold"].iloc[0]
+            models = self.trained if fold == EXTERNAL_FOLD else [self.trained[fold]]
+            key = put_tile_list(current_session().store, part, self.recipe, columns)
+            requests.append(request([model.key for model in models], key))
+        return parts, fan_out(step, requests)
+
+
+def train_all(plan: Plan, datasets: Sequence[Dataset], recipe: TileRecipe) -> dict[str, list[FoldModels]]:
+    """Every fold of every model and task goes out at once. Returns each task's models."""
+    store, spec = current_session().store, plan.spec
+    requests = []
+    for dataset in datasets:
+        lists = [
+            [
+                put_tile_list(store, dataset.of(patients), recipe, ["label"])
+                for patients in (fold.training, fold.validation)
+            ]
+            for fold in dataset.folds
+        ]
+        requests += [
+            training_pb2.TrainModelRequest(
+                architecture=model.name,
+                initial_weights=plan.initial_weights[model.name],
+                training_tiles=training,
+                validation_tiles=validation,
+                recipe=to_message(spec.training.recipe(model.name), training_pb2.TrainingRecipe),
+                seed=int(np.random.SeedSequence([spec.seed, fold]).generate_state(1)[0]),
+            )
+            for model in spec.models
+            for fold, (training, validation) in enumerate(lists)
+        ]
+    trained = iter(fan_out("Training folds", requests))
+    return {
+        dataset.name: [
+            FoldModels(dataset, model.name, recipe, [next(trained) for _ in dataset.folds]) for model in spec.models
+        ]
+        for dataset in datasets
+    }

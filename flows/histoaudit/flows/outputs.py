@@ -1,0 +1,91 @@
+"""The files that a run leaves: audit.json, the report and the score tables."""
+
+import json
+from importlib.metadata import version
+
+import pandas as pd
+
+from histoaudit.core.model_card import ModelCard
+from histoaudit.core.results import StudyResult, TrainedFold
+from histoaudit.core.schema import Schema
+from histoaudit.core.store import FORMAT, digest_of
+from histoaudit.core.tables import put_table
+from histoaudit.flows.dataset import EXTERNAL_FOLD
+from histoaudit.flows.evidence import Audited
+from histoaudit.flows.exhibits import exhibits_for
+from histoaudit.flows.model_steps import gather
+from histoaudit.flows.session import current_session
+from histoaudit.flows.tiling_step import TiledCohort
+from histoaudit.report.page import render_report
+from histoaudit.study.loading import Study
+
+AUDIT_FILE = "audit.json"
+TABLE_FILES = {"scores.parquet": "tile", "slide_scores.parquet": "slide", "patient_scores.parquet": "patient"}
+
+
+class RunRecord(Schema):
+    plan: str
+    files: dict[str, str]  # object keys by file name
+
+
+def put_outputs(plan_key: str, study: Study, cohort: TiledCohort, audited: list[Audited]) -> str:
+    store, spec = current_session().store, study.spec
+    result = StudyResult(
+        version=version("histoaudit"),
+        synthetic=spec.synthetic,
+        plan_sha256=digest_of(spec.model_dump(mode="json")),
+        seed=spec.seed,
+        folds=spec.folds,
+        tiles=cohort.recipe,
+        sampling=spec.sampling,
+        slides=len(study.slides),
+        audits=[each.audit for each in audited],
+        excluded_slides=cohort.excluded,
+        data=list({each.audit.task: each.models.dataset.summary for each in audited}.values()),
+        models=[fold for each in audited for fold in _trained_folds(each)],
+    )
+    files = {
+        name: put_table(store, pd.concat([_scores(each, level) for each in audited]), "scores")
+        for name, level in TABLE_FILES.items()
+    }
+    files["report.html"] = store.put(
+        render_report(result, [exhibits_for(each, cohort) for each in audited]).encode(), "html"
+    )
+    files[AUDIT_FILE] = store.put(
+        json.dumps({"format": FORMAT, **result.model_dump(mode="json")}, indent=2).encode(), "json"
+    )
+    return store.put_json(RunRecord(plan=plan_key, files=files), store.key("runs", store.digest_in(plan_key), "json"))
+
+
+def _scores(audited: Audited, level: str) -> pd.DataFrame:
+    """A slide or patient with tiles of both classes has no label. An external one has no fold."""
+    tiles = audited.scored
+    if level == "tile":
+        table = tiles[["patient", "slide", "x", "y", "score", "cohort", "fold", "label"]]
+    else:
+        facts = tiles.groupby(level).agg(cohort=("cohort", "first"), fold=("fold", "first"), label=("label", "mean"))
+        table = gather(audited.scoring_outcomes, f"{level}s", "scores").join(facts, on=level)
+    table = table.assign(
+        fold=table["fold"].astype("Int32").mask(table["fold"] == EXTERNAL_FOLD),
+        label=table["label"].astype(float).where(table["label"].astype(float).isin([0, 1])).astype("Int8"),
+    )
+    table.insert(0, "model", audited.audit.model)
+    table.insert(0, "task", audited.audit.task)
+    return table
+
+
+def _trained_folds(audited: Audited) -> list[TrainedFold]:
+    folds = []
+    for number, outcome in enumerate(audited.models.trained):
+        card = current_session().store.get_json(outcome.manifest.objects["card"], ModelCard)
+        folds.append(
+            TrainedFold(
+                task=audited.audit.task,
+                model=audited.audit.model,
+                fold=number,
+                weights=outcome.manifest.objects["weights"],
+                validation_loss=min(each.loss for each in card.validations),
+                **card.model_dump(include={"initial_weights", "training_tiles", "selected_step"}),
+            )
+        )
+    return folds

@@ -1,0 +1,50 @@
+"""A checked study, written to the store, so that the flow's only parameter is a digest."""
+
+from pathlib import Path
+
+import pandas as pd
+import shapely
+
+from histoaudit.core.schema import Schema
+from histoaudit.core.store import Store
+from histoaudit.core.tables import get_table, put_table
+from histoaudit.study.loading import Study
+from histoaudit.study.outlines import Outlines
+from histoaudit.study.spec import StudySpec
+
+
+class Plan(Schema):
+    study_path: str
+    spec: StudySpec
+    slides: str
+    regions: str | None
+    outlines: str
+    repairs_by_annotation: dict[str, int]
+    initial_weights: dict[str, str]  # by model
+
+
+def put_plan(store: Store, study: Study, initial_weights: dict[str, str]) -> str:
+    areas = [(path, name, area.wkb) for path, drawn in study.outlines.items() for name, area in drawn.areas.items()]
+    plan = Plan(
+        study_path=str(study.path),
+        spec=study.spec,
+        slides=put_table(store, study.slides, "slides"),
+        regions=None if study.regions is None else put_table(store, study.regions, "regions"),
+        outlines=put_table(store, pd.DataFrame(areas, columns=["annotation", "name", "wkb"]), "outlines"),
+        repairs_by_annotation={path: drawn.repaired for path, drawn in study.outlines.items()},
+        initial_weights=initial_weights,
+    )
+    return store.put_json(plan)
+
+
+def study_of(store: Store, plan: Plan) -> Study:
+    areas: dict[str, dict[str, shapely.geometry.base.BaseGeometry]] = {path: {} for path in plan.repairs_by_annotation}
+    for path, name, wkb in get_table(store, plan.outlines, "outlines").itertuples(index=False):
+        areas[path][name] = shapely.from_wkb(wkb)
+    return Study(
+        Path(plan.study_path),
+        plan.spec,
+        get_table(store, plan.slides, "slides"),
+        get_table(store, plan.regions, "regions") if plan.regions else None,
+        {path: Outlines(areas[path], repaired) for path, repaired in plan.repairs_by_annotation.items()},
+    )

@@ -1,0 +1,87 @@
+"""A temporary Prefect server for one run: on loopback, behind a password, and gone when its parent is.
+
+Prefect's own temporary server has no password, outlives a killed parent, and starts only at the first flow call.
+This one starts while the rest of the program is still importing.
+"""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from histoaudit.core.errors import UnavailableError
+
+START_TIMEOUT_S = 180
+
+
+@dataclass(frozen=True)
+class TemporaryServer:
+    api_url: str
+    auth_string: str
+    log: Path
+
+    def wait_until_ready(self) -> None:
+        # The socket already listens, so this request simply waits for the server to accept it.
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            without_proxy.open(f"{self.api_url}/health", timeout=START_TIMEOUT_S).close()
+        except OSError as error:
+            raise UnavailableError(
+                f"Prefect's temporary server did not start ({error}):\n{self.log.read_text()[-2000:]}",
+                "prefect_unavailable",
+            ) from None
+
+
+@contextmanager
+def temporary_server() -> Iterator[TemporaryServer]:
+    auth_string = f"histoaudit:{secrets.token_urlsafe()}"
+    with tempfile.TemporaryDirectory(prefix="histoaudit-prefect-", ignore_cleanup_errors=True) as home:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+            "PREFECT_HOME": home,
+            "PREFECT_SERVER_API_AUTH_STRING": auth_string,
+            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        }
+        log = Path(home, "server.log")
+        with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as output:
+            port = listener.getsockname()[1]
+            process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(listener.fileno())],
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                cwd=home,
+                start_new_session=True,  # Ctrl-C must leave it up while the flow records how it ended
+            )
+        with process:
+            try:
+                yield TemporaryServer(f"http://127.0.0.1:{port}/api", auth_string, log)
+            finally:
+                process.kill()
+
+
+def _serve(listener_fd: int) -> None:
+    def end_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,34 @@
+"""What a flow run works with. It travels beside the flow's parameters, never in them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from histoaudit.core.client import Client
+from histoaudit.core.progress import Monitor
+from histoaudit.core.store import Store
+
+
+@dataclass(frozen=True)
+class Session:
+    store: Store
+    client: Client
+    monitor: Monitor = field(default_factory=Monitor)
+    calls: Counter[str] = field(default_factory=Counter)  # "computed" and "reused"
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Session] = ContextVar("session")
+
+
+def current_session() -> Session:
+    return _active.get()

@@ -1,0 +1,90 @@
+"""Tiles every slide of a study, and sets aside those that cannot be used."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from histoaudit.core.errors import HistoauditError, InputError, SlideError
+from histoaudit.core.messages import to_message
+from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.results import KEPT, Exclusion
+from histoaudit.core.stages import Manifest
+from histoaudit.core.tables import get_table
+from histoaudit.flows.calls import fan_out_tolerating
+from histoaudit.flows.session import current_session
+from histoaudit.study.cohort import locate
+from histoaudit.study.loading import Study
+from histoaudit.v1 import common_pb2
+from histoaudit.v1.tiling_pb2 import FitStainReferenceRequest, SlideSource, TileSlideRequest
+
+MAX_EXCLUSIONS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class TiledSlide:
+    row: dict[Any, Any]  # of the slide table
+    manifest: Manifest
+    grid: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class TiledCohort:
+    recipe: TileRecipe
+    slides: list[TiledSlide]
+    excluded: list[Exclusion]
+
+
+def tile_cohort(study: Study) -> TiledCohort:
+    recipe = _recipe(study)
+    rows = study.slides.to_dict("records")
+    message = to_message(recipe, common_pb2.TileRecipe)
+    requests = [
+        TileSlideRequest(
+            slide=SlideSource(path=row["path"], mpp=None if math.isnan(row["mpp"]) else row["mpp"]),
+            recipe=message,
+        )
+        for row in rows
+    ]
+    slides, excluded = [], []
+    for row, result in zip(rows, fan_out_tolerating("Tiling slides", requests, _is_slide_error), strict=True):
+        if isinstance(result, HistoauditError):
+            excluded.append(Exclusion(slide=row["slide"], reason_code=result.reason, reason=str(result)))
+            continue
+        grid = get_table(current_session().store, result.manifest.objects["grid"], "tile_grid")
+        # A slide without tissue stays among the tiled ones too, so that its rejected tiles are counted.
+        slides.append(TiledSlide(row, result.manifest, grid))
+        if not (grid["status"] == KEPT).any():
+            reason = (
+                f"has no usable tile ({', '.join(sorted(grid['status'].unique()))}). Check that it shows H&E tissue."
+            )
+            excluded.append(Exclusion(slide=row["slide"], reason_code="no_tiles", reason=reason))
+    if len(excluded) > len(rows) / 2:
+        raise InputError(
+            f"{study.path}: {len(excluded)} of {len(rows)} slides cannot be used.{describe_exclusions(excluded)}",
+            Counter(each.reason_code for each in excluded).most_common(1)[0][0],
+        )
+    return TiledCohort(recipe, slides, excluded)
+
+
+def describe_exclusions(excluded: list[Exclusion]) -> str:
+    return "".join(f"\n  {each.slide}: {each.reason}" for each in excluded[:MAX_EXCLUSIONS_SHOWN])
+
+
+def _recipe(study: Study) -> TileRecipe:
+    tiles = study.spec.tiles
+    fields = tiles.model_dump(exclude={"reference"})
+    if tiles.reference:
+        path = locate(tiles.reference, study.path)
+        request = FitStainReferenceRequest(slide=SlideSource(path=str(path)))
+        (result,) = fan_out_tolerating("Measuring the stain reference", [request], _is_slide_error)
+        if isinstance(result, HistoauditError):
+            raise InputError(f"{path}: {result}", result.reason)
+        fields["reference"] = result.manifest.summary
+    return TileRecipe.model_validate(fields)
+
+
+def _is_slide_error(error: HistoauditError) -> bool:
+    return isinstance(error, SlideError)

@@ -1,0 +1,1 @@
+"""Generated cohorts whose truth is known."""

@@ -1,0 +1,122 @@
+"""A synthetic cohort with three labels, whose right verdicts are known.
+
+tumour     Tumour nuclei are larger, irregular and clumped. A model can only read the nuclei: trustworthy.
+mutation   Leaves no mark on the tissue, but goes with the growth pattern in 82.5% of patients: deceptive.
+noise      A coin toss for each region: not predictive.
+"""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import make_output_folder
+from histoaudit.phantom.files import write_imagescope, write_svs
+from histoaudit.phantom.slide import COLUMNS, ROWS, TILE_PX, make_slide
+from histoaudit.phantom.tissue import MPP, Staining
+
+INTERNAL_SITES, EXTERNAL_SITES = ("north", "east", "south"), ("west",)
+PATTERN_AGREEMENT = 0.825
+NOISE_REGIONS_PER_SLIDE = 10
+TYPICAL_STAINS = np.array([[0.62, 0.74, 0.30], [0.12, 0.92, 0.36]])
+STUDY_HEADER = "# SYNTHETIC: a phantom cohort made by histoaudit. It holds no real patient.\n"
+
+TASKS = {
+    "tumour": {
+        "label": {"from": "annotation", "positive": "Tumor"},
+        "attributes": ["site"],
+        "relies_on": "nuclei",
+    },
+    "mutation": {
+        "label": {"from": "slides", "column": "mutation", "positive": "mutant", "negative": "wild type"},
+        "within": "Tumor",
+        "attributes": ["growth_pattern", "site"],
+        "relies_on": "nuclei",
+    },
+    "noise": {
+        "label": {"from": "regions", "column": "coin", "positive": "heads"},
+        "attributes": ["site"],
+        "relies_on": "nuclei",
+    },
+}
+
+
+def write_cohort(
+    folder: Path,
+    seed: int,
+    internal_patients: int = 180,
+    external_patients: int = 60,
+    weights: Path | None = None,
+) -> Path:
+    """Write slides, outlines, tables and a study file into `folder`, and return the study file."""
+    study = folder / "study.yaml"
+    make_output_folder(folder)
+    if any(folder.iterdir()) and not (study.is_file() and study.read_bytes().startswith(STUDY_HEADER.encode())):
+        raise InputError(f"{folder}: holds files that are not a phantom cohort. Choose another folder.", "bad_output")
+    study.write_text(STUDY_HEADER + yaml.safe_dump(_study(seed, weights), sort_keys=False, default_flow_style=None))
+    make_output_folder(folder / "slides")
+    rng = np.random.default_rng(seed)
+    site_stains = {site: TYPICAL_STAINS + rng.normal(0, 0.035, (2, 3)) for site in INTERNAL_SITES + EXTERNAL_SITES}
+    patients = _patients("internal", internal_patients, INTERNAL_SITES, rng)
+    patients += _patients("external", external_patients, EXTERNAL_SITES, rng)
+    slides, regions = [], []
+    for number, (patient, slide_rng) in enumerate(zip(patients, rng.spawn(len(patients)), strict=True), start=1):
+        name = f"phantom-{number:03d}"
+        files = {"slide": f"slides/{name}.svs", "annotation": f"slides/{name}.xml"}
+        stains = site_stains[patient["site"]] * slide_rng.uniform(0.85, 1.15, (2, 1))
+        slide = make_slide(patient["growth_pattern"], Staining(*stains), slide_rng)
+        write_svs(folder / files["slide"], slide.pixels, MPP)
+        write_imagescope(folder / files["annotation"], "Tumor", [slide.outline], [slide.hole], MPP)
+        slides.append({**files, "patient": name, **patient})
+        regions += _coin_tosses(files["slide"], slide_rng)
+    pd.DataFrame(slides).to_csv(folder / "slides.csv", index=False)
+    pd.DataFrame(regions).to_csv(folder / "regions.csv", index=False)
+    return study
+
+
+def _study(seed: int, weights: Path | None) -> dict[str, Any]:
+    return {
+        "synthetic": True,
+        "slides": "slides.csv",
+        "regions": "regions.csv",
+        "tiles": {"size_px": TILE_PX, "mpp": MPP},
+        "models": [{"name": "resnet18", "weights": str(weights.absolute())} if weights else "resnet18"],
+        "folds": 3,
+        "seed": seed,
+        "tasks": TASKS,
+    }
+
+
+def _patients(cohort: str, count: int, sites: tuple[str, ...], rng: np.random.Generator) -> list[dict[str, Any]]:
+    """Half grow solid. Sites have nothing to do with any label."""
+    solid = np.arange(count) % 2 == 0
+    mutant = solid == (np.arange(count) < round(PATTERN_AGREEMENT * count))
+    drawn_sites = rng.permutation(np.resize(sites, count))
+    return [
+        {
+            "cohort": cohort,
+            "site": str(drawn_sites[i]),
+            "growth_pattern": "solid" if solid[i] else "glandular",
+            "mutation": "mutant" if mutant[i] else "wild type",
+        }
+        for i in rng.permutation(count)
+    ]
+
+
+def _coin_tosses(slide: str, rng: np.random.Generator) -> list[dict[str, Any]]:
+    cells = rng.permutation(list(itertools.product(range(COLUMNS), range(ROWS))))[:NOISE_REGIONS_PER_SLIDE] * TILE_PX
+    return [
+        {
+            "slide": slide,
+            "x": x,
+            "y": y,
+            "width": TILE_PX,
+            "height": TILE_PX,
+            "coin": rng.choice(["heads", "tails"]),
+        }
+        for x, y in cells.tolist()
+    ]

@@ -1,0 +1,105 @@
+"""Paints H&E-like tissue. Tumour differs from benign tissue in its nuclei, and in nothing else."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from histoaudit.imaging.arrays import RGB, Mask
+
+MPP = 1.0
+GLASS = 243
+NUCLEUS_SPACING_PX = 15
+GLAND_SPACING_PX = 40
+SENSOR_NOISE_LEVELS = 1.5
+
+Pattern = Literal["glandular", "solid"]
+Field = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Staining:
+    """Optical density per unit of each stain, in red, green and blue."""
+
+    haematoxylin: Field
+    eosin: Field
+
+
+@dataclass(frozen=True)
+class NuclearLook:
+    radius_px: float
+    elongation: float
+    lobes: float  # how far the outline departs from an ellipse
+    clumping: float  # of the chromatin
+
+
+BENIGN = NuclearLook(radius_px=3.0, elongation=1.15, lobes=0.02, clumping=0.05)
+MALIGNANT = NuclearLook(radius_px=4.2, elongation=1.5, lobes=0.12, clumping=0.22)
+
+
+def paint(tissue: Mask, tumour: Mask, pattern: Pattern, staining: Staining, rng: np.random.Generator) -> RGB:
+    shape = tissue.shape
+    eosin = 0.42 + 0.09 * _texture(shape, (1.2, 1.2), rng) + 0.06 * _texture(shape, (7, 7), rng)
+    eosin += (
+        0.07
+        * ndimage.rotate(_texture((2 * max(shape),) * 2, (0.8, 9), rng), rng.uniform(0, 180), reshape=False, order=1)[
+            shape[0] // 2 : shape[0] // 2 + shape[0], shape[1] // 2 : shape[1] // 2 + shape[1]
+        ]
+    )
+    haematoxylin = 0.16 + 0.025 * _texture(shape, (2, 2), rng)
+    cells = tissue & ~_lumens(shape, rng) if pattern == "glandular" else tissue
+    nuclei, chromatin = _nuclei(cells, tumour, rng)
+    haematoxylin = np.where(nuclei, chromatin, haematoxylin * cells)
+    eosin = np.where(nuclei, 0.15, eosin * cells)
+    density = haematoxylin.clip(0)[..., None] * staining.haematoxylin + eosin.clip(0)[..., None] * staining.eosin
+    light = ndimage.gaussian_filter(GLASS * np.exp(-density), (0.55, 0.55, 0))
+    return np.asarray((light + rng.normal(0, SENSOR_NOISE_LEVELS, light.shape)).clip(0, 255), np.uint8)
+
+
+def _texture(shape: tuple[int, ...], smoothing_px: tuple[float, float], rng: np.random.Generator) -> Field:
+    noise = ndimage.gaussian_filter(rng.standard_normal(shape), smoothing_px)
+    return np.asarray(noise / noise.std())
+
+
+def _scattered(shape: tuple[int, ...], spacing_px: int, jitter: float, rng: np.random.Generator) -> Field:
+    """Points on a jittered brick lattice, as (y, x) rows."""
+    y, x = np.mgrid[-1 : shape[0] // spacing_px + 1, -1 : shape[1] // spacing_px + 1].reshape(2, -1)
+    lattice = np.c_[y, x + y % 2 / 2] + rng.uniform(0, 1, 2)
+    return np.asarray((lattice + rng.uniform(-jitter, jitter, lattice.shape)) * spacing_px)
+
+
+def _blob(
+    shape: tuple[int, ...], centre: Field, look: NuclearLook, rng: np.random.Generator
+) -> tuple[NDArray[np.intp], ...]:
+    """The pixels of one lobed ellipse."""
+    radius = look.radius_px * rng.uniform(0.85, 1.15)
+    stretch = np.sqrt(rng.uniform(1, look.elongation**2))
+    reach = int(2 * radius) + 1
+    y, x = np.mgrid[-reach : reach + 1, -reach : reach + 1] + centre.astype(int)[:, None, None]
+    turned = ((y - centre[0]) + 1j * (x - centre[1])) * np.exp(1j * rng.uniform(0, np.pi))
+    unit = turned.real / np.sqrt(stretch) + 1j * turned.imag * np.sqrt(stretch)
+    edge = radius * (1 + look.lobes * np.cos(3 * np.angle(unit) + rng.uniform(0, 2 * np.pi)))
+    inside = (np.abs(unit) <= edge) & (y >= 0) & (y < shape[0]) & (x >= 0) & (x < shape[1])
+    return y[inside], x[inside]
+
+
+def _lumens(shape: tuple[int, ...], rng: np.random.Generator) -> Mask:
+    lumens = np.zeros(shape, bool)
+    for centre in _scattered(shape, GLAND_SPACING_PX, 0.15, rng):
+        lumens[_blob(shape, centre, NuclearLook(9.5, 1.6, 0.1, 0), rng)] = True
+    return lumens
+
+
+def _nuclei(cells: Mask, tumour: Mask, rng: np.random.Generator) -> tuple[Mask, Field]:
+    nuclei, chromatin = np.zeros(cells.shape, bool), np.zeros(cells.shape)
+    grain = _texture(cells.shape, (0.9, 0.9), rng)
+    for centre in _scattered(cells.shape, NUCLEUS_SPACING_PX, 0.28, rng):
+        y, x = centre.astype(int)
+        if 0 <= y < cells.shape[0] and 0 <= x < cells.shape[1] and cells[y, x]:
+            look = MALIGNANT if tumour[y, x] else BENIGN
+            pixels = _blob(cells.shape, centre, look, rng)
+            nuclei[pixels] = True
+            chromatin[pixels] = rng.uniform(1.0, 1.3) + look.clumping * grain[pixels]
+    return nuclei, chromatin
