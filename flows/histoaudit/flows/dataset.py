@@ -137,7 +137,8 @@ def _folds(
         if not (internal["label"] == code).any():
             raise InputError(
                 f"{where}: no usable internal tile is '{class_name}', which leaves one class only, or none. A tile "
-                f"must lie wholly inside an outline or region, so smaller tiles may help.{describe_exclusions(cohort.excluded)}",
+                "must lie wholly inside an outline or region, so smaller tiles may help."
+                + describe_exclusions(cohort.excluded),
                 "one_class",
             )
     try:

@@ -41,13 +41,8 @@ MALIGNANT = NuclearLook(radius_px=4.2, elongation=1.5, lobes=0.12, clumping=0.22
 
 def paint(tissue: Mask, tumour: Mask, pattern: Pattern, staining: Staining, rng: np.random.Generator) -> RGB:
     shape = tissue.shape
-    eosin = 0.42 + 0.09 * _texture(shape, (1.2, 1.2), rng) + 0.06 * _texture(shape, (7, 7), rng)
-    eosin += (
-        0.07
-        * ndimage.rotate(_texture((2 * max(shape),) * 2, (0.8, 9), rng), rng.uniform(0, 180), reshape=False, order=1)[
-            shape[0] // 2 : shape[0] // 2 + shape[0], shape[1] // 2 : shape[1] // 2 + shape[1]
-        ]
-    )
+    grain, patches, fibres = (_texture(shape, smoothing_px, rng) for smoothing_px in ((1.2, 1.2), (7, 7), (0.8, 9)))
+    eosin = 0.42 + 0.09 * grain + 0.06 * patches + 0.07 * fibres
     haematoxylin = 0.16 + 0.025 * _texture(shape, (2, 2), rng)
     cells = tissue & ~_lumens(shape, rng) if pattern == "glandular" else tissue
     nuclei, chromatin = _nuclei(cells, tumour, rng)
@@ -59,7 +54,11 @@ def paint(tissue: Mask, tumour: Mask, pattern: Pattern, staining: Staining, rng:
 
 
 def _texture(shape: tuple[int, ...], smoothing_px: tuple[float, float], rng: np.random.Generator) -> Field:
-    noise = ndimage.gaussian_filter(rng.standard_normal(shape), smoothing_px)
+    """Noise of unit variance, smoothed across and along a random direction."""
+    frequency = np.fft.fftfreq(shape[0])[:, None] + 1j * np.fft.rfftfreq(shape[1])
+    turned = 2 * np.pi * frequency * np.exp(1j * rng.uniform(0, np.pi))
+    gain = np.exp(-((turned.real * smoothing_px[0]) ** 2 + (turned.imag * smoothing_px[1]) ** 2) / 2)
+    noise = np.fft.irfft2(np.fft.rfft2(rng.standard_normal(shape)) * gain, shape)
     return np.asarray(noise / noise.std())
 
 
@@ -77,7 +76,7 @@ def _blob(
     radius = look.radius_px * rng.uniform(0.85, 1.15)
     stretch = np.sqrt(rng.uniform(1, look.elongation**2))
     reach = int(2 * radius) + 1
-    y, x = np.mgrid[-reach : reach + 1, -reach : reach + 1] + centre.astype(int)[:, None, None]
+    y, x = np.indices((2 * reach + 1,) * 2) + centre.astype(int)[:, None, None] - reach
     turned = ((y - centre[0]) + 1j * (x - centre[1])) * np.exp(1j * rng.uniform(0, np.pi))
     unit = turned.real / np.sqrt(stretch) + 1j * turned.imag * np.sqrt(stretch)
     edge = radius * (1 + look.lobes * np.cos(3 * np.angle(unit) + rng.uniform(0, 2 * np.pi)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import grpc
+import torch
 
 from histoaudit.attribution.guided_gradcam import GuidedGradCam, to_bytes, to_saliency
 from histoaudit.core.errors import InputError
@@ -14,7 +15,7 @@ from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.batches import in_order, stream_batches
 from histoaudit.imaging.codec import encode
 from histoaudit.models.checkpoints import StoredModel
-from histoaudit.models.device import exclusive_device
+from histoaudit.models.device import on_device
 from histoaudit.models.networks import as_input
 from histoaudit.v1 import attribution_pb2 as pb
 from histoaudit.v1 import attribution_pb2_grpc as rpc
@@ -39,17 +40,24 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
                 raise InputError("explained_class is not an ExplainedClass.", "invalid_value")
             model = StoredModel.read(store, request.model)
             positive = POSITIVE_BY_CLASS[request.explained_class]
+
+            def explain(device: torch.device) -> Product:
+                return self._explain(model, TileList.read(store, request.tiles), positive, device, on_progress)
+
             return ATTRIBUTION.run_once(
                 store,
                 {"tiles": request.tiles, "model": model.weights_key},
                 {"positive": positive},
-                lambda: self._explain(model, TileList.read(store, request.tiles), positive, on_progress),
+                lambda: on_device(self.settings.device, self.settings.threads, explain),
             )
 
         return self.answer(context, request.tenant, pb.ExplainTilesResponse, work)
 
-    def _explain(self, model: StoredModel, tiles: TileList, positive: bool | None, on_progress: OnProgress) -> Product:
+    def _explain(
+        self, model: StoredModel, tiles: TileList, positive: bool | None, device: torch.device, on_progress: OnProgress
+    ) -> Product:
         tiles.require_recipe(model.card.tiles)
+        explainer = GuidedGradCam(model.scorer(device))
         explained: list[bool] = []
 
         def maps() -> Iterator[bytes]:
@@ -61,7 +69,5 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
                 for saliency in to_bytes(to_saliency(signed)).contiguous().cpu().numpy():
                     yield encode(saliency, "png")
 
-        with exclusive_device(self.settings.device, self.settings.threads) as device:
-            explainer = GuidedGradCam(model.scorer(device))
-            packs, index = tiles.put_derived("saliency", maps())
+        packs, index = tiles.put_derived("saliency", maps())
         return tiles.indexed(packs, index.assign(explains_positive=explained), method="guided_gradcam")

@@ -39,7 +39,7 @@ class Client:
 
     def call(self, request: Message, on_progress: OnProgress = ignore_progress) -> Output:
         (service,) = request.DESCRIPTOR.file.services_by_name.values()
-        method = service.methods_by_name[request.DESCRIPTOR.name.removesuffix("Request")]
+        method: Any = service.methods_by_name[request.DESCRIPTOR.name.removesuffix("Request")]
         address = self._addresses[service.name]
         send: grpc.UnaryStreamMultiCallable[Message, Any] = self._channels[address].unary_stream(
             f"/{service.full_name}/{method.name}",

@@ -41,7 +41,8 @@ class Interval(Schema):
     def __str__(self) -> str:
         if self.low is None or self.high is None:
             return f"{self.value:.2f}"
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})"
+        digits = 3 if self.high - self.low < 0.02 else 2
+        return f"{self.value:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
 
 
 class Check(Schema):

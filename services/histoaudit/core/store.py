@@ -59,7 +59,7 @@ class Store:
 
     def put_file(self, file: BinaryIO, extension: str, slide: str | None = None) -> str:
         file.seek(0)
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         size_bytes = file.seek(0, io.SEEK_END)
         file.seek(0)
         key = self.key("objects", digest, extension, slide)

@@ -5,6 +5,7 @@ is three table look-ups per output, and no logarithm, exponential or arctangent 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -23,7 +24,7 @@ MIN_CONCENTRATION = 0.02
 DENSITY = -np.log((np.arange(256) + 1) / WHITE)
 PALEST_STAINED_LEVEL = int(np.flatnonzero(DENSITY >= MIN_DENSITY)[-1])
 
-Matrix = NDArray[np.float64]
+Matrix = NDArray[np.floating[Any]]
 
 
 class StainFitError(ValueError):
@@ -118,7 +119,7 @@ def _covariance(flat: NDArray[np.uint8], density: Matrix) -> Matrix:
         gg, gb, bb = gg + green * green, gb + green * blue, bb + blue * blue
     count = flat.size // 3
     mean = np.array([r, g, b]) / count
-    return np.array([[rr, rg, rb], [rg, gg, gb], [rb, gb, bb]]) / count - np.outer(mean, mean)
+    return np.asarray(np.array([[rr, rg, rb], [rg, gg, gb], [rb, gb, bb]]) / count - np.outer(mean, mean))
 
 
 @numba.njit(nogil=True, cache=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 import pandas as pd
+import torch
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.progress import OnProgress
@@ -15,7 +16,7 @@ from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import TileList
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.checkpoints import StoredModel
-from histoaudit.models.device import exclusive_device
+from histoaudit.models.device import on_device
 from histoaudit.study.aggregation import patient_scores, slide_scores
 from histoaudit.v1 import inference_pb2 as pb
 from histoaudit.v1 import inference_pb2_grpc as rpc
@@ -79,13 +80,14 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
             raise InputError(f"Name from 1 to {MAX_MODELS} models.", "invalid_value")
         models = [StoredModel.read(store, key) for key in model_keys]
 
-        def with_ensemble() -> Product:
+        def with_ensemble(device: torch.device) -> Product:
             tiles = TileList.read(store, tiles_key, needs)
             for model in models:
                 tiles.require_recipe(model.card.tiles)
-            with exclusive_device(self.settings.device, self.settings.threads) as device:
-                scorers = [model.scorer(device) for model in models]
-                return compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
+            scorers = [model.scorer(device) for model in models]
+            return compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
 
         inputs = {"tiles": tiles_key, **{f"model_{i}": model.weights_key for i, model in enumerate(models)}}
-        return stage.run_once(store, inputs, parameters, with_ensemble)
+        return stage.run_once(
+            store, inputs, parameters, lambda: on_device(self.settings.device, self.settings.threads, with_ensemble)
+        )

@@ -115,7 +115,8 @@ def _failed_gate(evidence: Evidence, rows: Scored) -> tuple[str, str] | None:
     if missing > MAX_MISSING_SHARE * (rows.patients + missing):
         return (
             "missing_scores",
-            f"{missing} of {rows.patients + missing} patients have no usable slide, over the {MAX_MISSING_SHARE:.0%} allowed.",
+            f"{missing} of {rows.patients + missing} patients have no usable tile, "
+            f"over the {MAX_MISSING_SHARE:.0%} allowed.",
         )
     return None
 
@@ -180,7 +181,7 @@ def _notes(claim: Claim, evidence: Evidence, internal: Cohort) -> list[str]:
     if copies := slides.duplicated(["patient", "slide_sha256"]).sum():
         notes.append(f"Slides that are identical to another of the same patient, and were kept: {copies}.")
     for cohort, count in sorted(evidence.missing_patients.items()):
-        notes.append(f"Patients of cohort '{cohort}' with a label but no usable slide: {count}.")
+        notes.append(f"Patients of cohort '{cohort}' with a label but no usable tile: {count}.")
     for name in claim.attributes:
         by_patient_values = internal.tiles[internal.tiles[ATTRIBUTE_COLUMN + name] != ""].groupby("patient")
         counts = by_patient_values[ATTRIBUTE_COLUMN + name].nunique()

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from histoaudit.statistics.jackknife import ROUNDING, Codes, Estimate, Values, divide
+from histoaudit.statistics.jackknife import ROUNDING, Codes, Estimate, Values, divide, sums
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Scored:
         )
 
     def by_patient(self, values: Values) -> Values:
-        return np.bincount(self.patient, values, self.cohort_patients).astype(float)
+        return sums(self.patient, values, self.cohort_patients)
 
     @property
     def patients(self) -> int:
-        return np.count_nonzero(np.bincount(self.patient))
+        return int(np.count_nonzero(np.bincount(self.patient)))
 
     @property
     def rarer_class_patients(self) -> int:
@@ -48,12 +48,10 @@ def auroc(rows: Scored, strata: Codes | None = None) -> Estimate:
     by_score = np.argsort(rows.score)
     wins = _winning_pairs(rows, strata, by_score)
     # A pair of one patient's own rows is in both of its rows' sums, but leaves only once.
-    cell_wins = np.bincount(cells, wins - _winning_pairs(rows, cells, by_score) / 2)
-    cell_positive, cell_negative = (
-        np.bincount(cells, rows.weight * is_class) for is_class in (rows.label, ~rows.label)
-    )
-    total_wins = np.bincount(strata, wins) / 2
-    positive, negative = np.bincount(cell_stratum, cell_positive), np.bincount(cell_stratum, cell_negative)
+    cell_wins = sums(cells, wins - _winning_pairs(rows, cells, by_score) / 2)
+    cell_positive, cell_negative = (sums(cells, rows.weight * is_class) for is_class in (rows.label, ~rows.label))
+    total_wins = sums(strata, wins) / 2
+    positive, negative = sums(cell_stratum, cell_positive), sums(cell_stratum, cell_negative)
     top, bottom = _stratum_terms(total_wins, positive, negative, positive + negative)
     top_without, bottom_without = _stratum_terms(
         total_wins[cell_stratum] - cell_wins,
@@ -63,7 +61,7 @@ def auroc(rows: Scored, strata: Codes | None = None) -> Estimate:
     )
 
     def without_patient(whole: Values, changed: Values) -> Values:
-        return np.asarray(whole.sum() + np.bincount(cell_patient, changed - whole[cell_stratum], rows.cohort_patients))
+        return np.asarray(whole.sum() + sums(cell_patient, changed - whole[cell_stratum], rows.cohort_patients))
 
     value = float(top.sum() / bottom.sum()) if bottom.sum() > 0 else np.nan
     left_out = divide(without_patient(top, top_without), without_patient(bottom, bottom_without), bottom.sum())
@@ -72,7 +70,7 @@ def auroc(rows: Scored, strata: Codes | None = None) -> Estimate:
 
 def effective_patients(rows: Scored, strata: Codes) -> float:
     """The size of a balanced cohort with as many same-stratum pairs. Each patient's weights must sum to 1."""
-    positive, negative = (np.bincount(strata, rows.weight * is_class) for is_class in (rows.label, ~rows.label))
+    positive, negative = (sums(strata, rows.weight * is_class) for is_class in (rows.label, ~rows.label))
     return float(4 * _stratum_terms(positive, positive, negative, positive + negative)[1].sum())
 
 
@@ -93,7 +91,7 @@ def _winning_pairs(rows: Scored, groups: Codes, by_score: Codes) -> Values:
     """For each row, the weight of the rightly ordered pairs in its group that it belongs to."""
     positive, negative = rows.weight * rows.label, rows.weight * ~rows.label
     negatives_below = weight_below(rows.score, negative, groups, by_score)
-    positives_above = np.bincount(groups, positive)[groups] - weight_below(rows.score, positive, groups, by_score)
+    positives_above = sums(groups, positive)[groups] - weight_below(rows.score, positive, groups, by_score)
     return np.asarray(positive * negatives_below + negative * positives_above)
 
 

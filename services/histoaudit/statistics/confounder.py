@@ -50,7 +50,8 @@ class Confounder(Challenge):
             case "fail" | "suspected":
                 return SUSPECTED
             case "pass" if leak and leak.p <= ALPHA and leak.variance_share >= VETO_VARIANCE_SHARE:
-                meaning = f"the skill holds, but {self.subject} explains {leak.variance_share:.0%} of how scores vary within a class"
+                share = f"{leak.variance_share:.0%} of how scores vary within a class"
+                meaning = f"the skill holds, but {self.subject} explains {share}"
                 return "undecided", "reads_attribute", meaning
             case "pass":
                 return "pass", "not_confounded", "the skill holds"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,7 +62,12 @@ def ratio(numerators: Values, denominators: Values, patients: int) -> Estimate:
 
 def divide(top: Values, bottom: Values, scale: float) -> Values:
     """NaN where `bottom` is zero but for rounding."""
-    return np.divide(top, bottom, out=np.full(len(top), np.nan), where=bottom > ROUNDING * scale)
+    return np.asarray(np.divide(top, bottom, out=np.full(len(top), np.nan), where=bottom > ROUNDING * scale))
+
+
+def sums(groups: Codes, values: NDArray[Any], count: int = 0) -> Values:
+    """The sum of the values in each group, for at least `count` groups."""
+    return np.bincount(groups, values, count).astype(float, copy=False)
 
 
 def linear_interval(estimate: Estimate) -> Interval:

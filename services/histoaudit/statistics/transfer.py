@@ -56,7 +56,7 @@ def transfer(name: str, internal: Estimate, external: Scored | None, missing_pat
         return not_run("transfer", name, "too_few_patients", detail)
     if missing_patients > MAX_MISSING_SHARE * (external.patients + missing_patients):
         detail = (
-            f"{missing_patients} patients of cohort '{name}' have no usable slide, over {MAX_MISSING_SHARE:.0%} of it."
+            f"{missing_patients} patients of cohort '{name}' have no usable tile, over {MAX_MISSING_SHARE:.0%} of it."
         )
         return not_run("transfer", name, "missing_scores", detail)
     return Transfer("transfer", name, SkillLost.between_cohorts(internal, auroc(external)), f"in cohort '{name}'")

@@ -7,7 +7,7 @@ import pandas as pd
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.results import INTERNAL
-from histoaudit.study.tables import Table
+from histoaudit.study.tables import Table, first_line
 from histoaudit.study.text import UNKNOWN_WORDS, folded, listed
 
 SLIDE_COLUMNS = ("slide", "patient")
@@ -34,14 +34,14 @@ def slides_from(table: Table) -> pd.DataFrame:
         }
     )
     if (repeated := slides["path"].duplicated()).any():
-        line = repeated.idxmax()
+        line = first_line(repeated)
         raise table.error(line, f"lists '{slides['slide'][line]}' a second time. Remove one row.", "repeated_slide")
     moved = slides["cohort"] != slides.groupby("patient")["cohort"].transform("first")
     if moved.any():
-        patient = slides["patient"][moved.idxmax()]
+        patient = slides["patient"][first_line(moved)]
         cohorts = listed(slides["cohort"][slides["patient"] == patient].unique())
         raise table.error(
-            moved.idxmax(),
+            first_line(moved),
             f"patient '{patient}' is in more than one cohort ({cohorts}). Keep each patient in one.",
             "patient_in_two_cohorts",
         )
@@ -62,13 +62,13 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     for name in REGION_COLUMNS[1:]:
         values = table.filled(name)
         if (ambiguous := values.str.fullmatch(r"[1-9]\d{0,2},\d{3}")).any():
-            line = ambiguous.idxmax()
+            line = first_line(ambiguous)
             raise table.error(
                 line, f"'{name}' is '{values[line]}'. Write it without a thousands separator.", "not_a_number"
             )
         regions[name] = table.numbers(name, values)
     if (empty := (regions["width"] <= 0) | (regions["height"] <= 0)).any():
-        raise table.error(empty.idxmax(), "'width' and 'height' must be above 0.", "empty_region")
+        raise table.error(first_line(empty), "'width' and 'height' must be above 0.", "empty_region")
     if not regions["path"].isin(slides["path"]).any():
         raise InputError(
             f"{table.path}: none of its slides, such as '{typed.iloc[0]}', is in the slide table. Give the same "
@@ -81,14 +81,14 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
 def _existing_files(table: Table, name: str) -> "pd.Series[str]":
     typed = table.optional(name)
     if (remote := typed.str.contains("://", regex=False)).any():
-        raise table.error(remote.idxmax(), f"'{name}' must be a local file. Download it first.", "remote_file")
+        raise table.error(first_line(remote), f"'{name}' must be a local file. Download it first.", "remote_file")
     paths = typed.map(lambda text: str(locate(text, table.path)) if text else "")
     absent = paths.map(lambda path: bool(path) and not os.path.isfile(path))  # noqa: PTH113
     if absent.any():
         others = f" {absent.sum() - 1} more are missing too." if absent.sum() > 1 else ""
         raise table.error(
-            absent.idxmax(),
-            f"no such file: {paths[absent.idxmax()]}. Paths are relative to this table.{others}",
+            first_line(absent),
+            f"no such file: {paths[first_line(absent)]}. Paths are relative to this table.{others}",
             "missing_file",
         )
     return paths
@@ -99,11 +99,11 @@ def _patients(table: Table) -> "pd.Series[str]":
     patients = table.filled("patient")
     keys = patients.map(folded)
     if (unknown := keys.isin(UNKNOWN_WORDS)).any():
-        line = unknown.idxmax()
+        line = first_line(unknown)
         raise table.error(line, f"'{patients[line]}' names no patient. Give each slide's patient.", "empty_cell")
     first = patients.groupby(keys).transform("first")
     if (respelt := patients != first).any():
-        line = respelt.idxmax()
+        line = first_line(respelt)
         raise table.error(
             line,
             f"patients '{patients[line]}' and '{first[line]}' differ only in case, spacing or decimals. "

@@ -40,19 +40,23 @@ class Table:
     def filled(self, name: str) -> "pd.Series[str]":
         values = self.column(name)
         if (blank := values == "").any():
-            raise self.error(blank.idxmax(), f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
+            raise self.error(first_line(blank), f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
         return values
 
     def numbers(self, name: str, values: "pd.Series[str]") -> "pd.Series[float]":
         """Empty cells become NaN."""
         parsed = values.map({text: number(text) for text in values.unique()}).astype(float)
         if (bad := parsed.isna() & (values != "")).any():
-            line = bad.idxmax()
+            line = first_line(bad)
             raise self.error(line, f"'{name}' is '{values[line]}', which is not a number. Correct it.", "not_a_number")
         return parsed
 
-    def error(self, line: object, message: str, reason: str) -> InputError:
+    def error(self, line: int, message: str, reason: str) -> InputError:
         return InputError(f"{self.path}, line {line}: {message}", reason)
+
+
+def first_line(flagged: "pd.Series[bool]") -> int:
+    return int(flagged.index[flagged.to_numpy()][0])
 
 
 def read_table(path: Path, required: Sequence[str]) -> Table:

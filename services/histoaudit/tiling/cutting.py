@@ -77,7 +77,7 @@ class Cutter:
         cell = self._cell_px
         stride = max(1, self._grid.side_level_px // (cell * THUMBNAIL_SAMPLES))
         sparse = Image.fromarray(pixels[::stride, ::stride])
-        small = sparse.resize((len(columns) * cell, len(rows) * cell), Image.Resampling.BOX)
+        small = np.asarray(sparse.resize((len(columns) * cell, len(rows) * cell), Image.Resampling.BOX))
         self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
 
 

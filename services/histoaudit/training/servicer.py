@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import grpc
 import safetensors.torch
+import torch
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_message
@@ -15,7 +16,7 @@ from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
 from histoaudit.models.checkpoints import put_weights
-from histoaudit.models.device import exclusive_device
+from histoaudit.models.device import on_device
 from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
 from histoaudit.training.fit import LabelledTiles, Schedule, fit
 from histoaudit.v1 import training_pb2 as pb
@@ -36,39 +37,43 @@ class TrainingServicer(Servicer, rpc.TrainingServiceServicer):
                 raise InputError(f"architecture must be one of {', '.join(BUILDERS)}.", "invalid_value")
             recipe = from_message(request.recipe, TrainingRecipe)
             inputs = {
-                "initial_weights": request.initial_weights,
-                "training_tiles": request.training_tiles,
-                "validation_tiles": request.validation_tiles,
+                name: getattr(request, name) for name in ("initial_weights", "training_tiles", "validation_tiles")
             }
-            parameters = {
-                "architecture": request.architecture,
-                "recipe": recipe.model_dump(),
-                "seed": request.seed,
-            }
-            return TRAINING.run_once(
-                store, inputs, parameters, lambda: self._train(store, request, recipe, on_progress)
-            )
+            parameters = {"architecture": request.architecture, "recipe": recipe.model_dump(), "seed": request.seed}
+
+            def compute() -> Product:
+                return on_device(
+                    self.settings.device,
+                    self.settings.threads,
+                    lambda device: self._train(store, request, recipe, device, on_progress),
+                )
+
+            return TRAINING.run_once(store, inputs, parameters, compute)
 
         return self.answer(context, request.tenant, pb.TrainModelResponse, work)
 
     def _train(
-        self, store: Store, request: pb.TrainModelRequest, recipe: TrainingRecipe, on_progress: OnProgress
+        self,
+        store: Store,
+        request: pb.TrainModelRequest,
+        recipe: TrainingRecipe,
+        device: torch.device,
+        on_progress: OnProgress,
     ) -> Product:
-        with exclusive_device(self.settings.device, self.settings.threads) as device:
-            training = TileList.read(store, request.training_tiles, needs=["label"])
-            validation = TileList.read(store, request.validation_tiles, needs=["label"])
-            validation.require_recipe(training.recipe)
-            fitted = fit(
-                request.architecture,
-                _initial_weights(store, request.initial_weights),
-                _labelled(training),
-                _labelled(validation),
-                Schedule(**recipe.model_dump()),
-                request.seed,
-                device,
-                self.settings.threads,
-                on_progress,
-            )
+        training = TileList.read(store, request.training_tiles, needs=["label"])
+        validation = TileList.read(store, request.validation_tiles, needs=["label"])
+        validation.require_recipe(training.recipe)
+        fitted = fit(
+            request.architecture,
+            _initial_weights(store, request.initial_weights),
+            _labelled(training),
+            _labelled(validation),
+            Schedule(**recipe.model_dump()),
+            request.seed,
+            device,
+            self.settings.threads,
+            on_progress,
+        )
         card = ModelCard.model_validate(
             {
                 "architecture": request.architecture,
