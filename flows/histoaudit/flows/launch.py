@@ -22,20 +22,16 @@ from histoaudit.flows.session import Session
 
 def launch(session: Session, plan_key: str, parallel_calls: int, server: TemporaryServer | None) -> RunRecord:
     runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
-    with _connected(server), _without_console_logs(), session.active():
+    with _without_console_logs(), connected(server), session.active():
         try:
             record_key = audit_flow.with_options(task_runner=runner)(plan_key)
         except StoredFailure as failure:
             raise failure.original(session.store) from None
-        finally:
-            # These send in the background, and would go on calling a server that is gone.
-            EventsWorker.drain_all()
-            APILogWorker.drain_all()
     return session.store.get_json(record_key, RunRecord)
 
 
 @contextmanager
-def _connected(server: TemporaryServer | None) -> Iterator[None]:
+def connected(server: TemporaryServer | None) -> Iterator[None]:
     updates: dict[Any, Any] = {}
     if server:
         server.wait_until_ready()
@@ -47,7 +43,12 @@ def _connected(server: TemporaryServer | None) -> Iterator[None]:
     with prefect_settings.temporary_settings(updates):
         if not server:
             _require_server()
-        yield
+        try:
+            yield
+        finally:
+            # These send in the background, and would go on calling a server that is gone.
+            EventsWorker.drain_all()
+            APILogWorker.drain_all()
 
 
 def _require_server() -> None:

@@ -32,6 +32,8 @@ class AperioJpegLevels:
         right, bottom = min(x + width, page.imagewidth), min(y + height, page.imagelength)
         region = np.empty((height, width, 3), np.uint8)
         region[max(bottom - y, 0) :] = region[:, max(right - x, 0) :] = 255
+        if right <= x or bottom <= y:
+            return region
         tops = range(y - y % page.tilelength, bottom, page.tilelength)
         lefts = range(x - x % page.tilewidth, right, page.tilewidth)
         for top, left in itertools.product(tops, lefts):

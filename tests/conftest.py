@@ -1,0 +1,20 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from histoaudit.core.blobs import FolderBlobs
+from histoaudit.core.store import Store
+
+pytest_plugins = ["tests.support.servers", "tests.support.cohorts"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("HISTOAUDIT_", "PREFECT_API_"))]:
+    del os.environ[name]  # a developer's own store or server must never be a test's
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(FolderBlobs(tmp_path / "store"), "local")
