@@ -7,7 +7,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos pro
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo test test-slow lint stubs check-stubs tools bench lock
+.PHONY: install demo test test-slow lint stubs check-stubs tools bench calibrate calibrate-scores calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -48,7 +48,12 @@ $(TOOLS):
 	else echo "micromamba is missing, so MinIO and buf were not installed."; fi
 
 bench: install
-	$(BIN)/python benchmarks/hot_loops.py
+	$(BIN)/python -m benchmarks.hot_loops
+
+calibrate: calibrate-scores calibrate-pixels
+
+calibrate-scores calibrate-pixels: calibrate-%: install
+	$(BIN)/python -m benchmarks.calibration.$* --write
 
 lock: install
 	$(BIN)/pip freeze --exclude-editable > constraints.txt

@@ -171,6 +171,24 @@ def test_a_cut_off_slide_is_refused_and_the_others_are_written(tmp_path):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["good.parquet"]
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_damaged_tile_is_refused_whenever_openslide_refuses_it(tmp_path, seed):
+    data = bytearray(shared("slides/CMU-1-Small-Region.svs").read_bytes())
+    start = np.random.default_rng(seed).integers(100_000, 1_000_000)
+    data[start : start + 512] = bytes(512)
+    (tmp_path / "a.svs").write_bytes(data)
+
+    def pixels(read, refusal):
+        try:
+            return read().tobytes()
+        except refusal:
+            return None
+
+    with open_slide(tmp_path / "a.svs") as ours, openslide.OpenSlide(tmp_path / "a.svs") as oracle:
+        expected = pixels(lambda: from_openslide(oracle, (0, 0), (2220, 2967)), openslide.OpenSlideError)
+        assert pixels(lambda: ours.read(0, 0, 0, 2220, 2967), InputError) == expected
+
+
 def test_two_slides_never_share_an_output_file(tmp_path):
     for name in ("a.png", "a.jpg"):
         Image.fromarray(phantom_pixels()).save(tmp_path / name)

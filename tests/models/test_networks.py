@@ -108,9 +108,9 @@ def test_saliency_follows_the_papers_steps_and_a_flat_map_is_zero():
 @pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
 def test_local_weights_load_whole(tmp_path, suffix):
     source = BUILDERS["shufflenet_v2"]().state_dict()
-    (torch.save if suffix == ".pth" else safetensors.torch.save_file)(source, tmp_path / f"w{suffix}")
+    (torch.save if suffix == ".pth" else safetensors.torch.save_file)(source, tmp_path / "no suffix")
 
-    backbone = safetensors.torch.load(weights_from_file("shufflenet_v2", tmp_path / f"w{suffix}"))
+    backbone = safetensors.torch.load(weights_from_file("shufflenet_v2", tmp_path / "no suffix"))
 
     loaded = new_network("shufflenet_v2", backbone, torch.Generator()).state_dict()
     assert all(torch.equal(loaded[name], value) for name, value in source.items() if not name.startswith("fc."))

@@ -10,7 +10,7 @@ from histoaudit.statistics.auroc import Scored, auroc, effective_patients
 from histoaudit.statistics.jackknife import proportion_interval
 from histoaudit.statistics.leak import leak_test
 from histoaudit.statistics.overlap import nuclei_gradient
-from histoaudit.statistics.performance import performance
+from histoaudit.statistics.performance import auroc_alone, performance
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort, as_scored
 from tests.support.cohorts import scored_cohort
@@ -54,7 +54,7 @@ def test_reported_metrics_equal_scikit_learns(seed):
     truth, called = tiles["label"], tiles["score"] >= 0
     weights = {"tile": 1 / tiles.groupby("patient")["score"].transform("size"), "tile_unweighted": None}
 
-    for row in performance("internal", tiles):
+    for row in performance("internal", tiles, 0):
         weight = {"sample_weight": weights[row.level]}
         assert row.auroc.value == pytest.approx(roc_auc_score(truth, tiles["score"], **weight))
         assert row.weighted_accuracy.value == pytest.approx(balanced_accuracy_score(truth, called, **weight))
@@ -69,7 +69,7 @@ def test_a_patients_score_is_the_median_of_their_slides_medians():
 
 
 def test_a_one_class_cohort_has_sensitivity_alone():
-    (row, *_) = performance("external", tied_tiles(0).assign(label=True))
+    (row, *_) = performance("external", tied_tiles(0).assign(label=True), 0)
     assert (row.auroc, row.weighted_accuracy, row.specificity) == (None, None, None)
     assert 0 < row.sensitivity.low < row.sensitivity.value
 
@@ -130,3 +130,16 @@ def test_the_nuclei_gradient_score_counts_flat_maps_apart():
 
     assert (overlap.tiles, overlap.flat_maps, overlap.nuclei_type) == (2, 1, "untyped")
     assert (overlap.score.value, overlap.area_baseline.value) == pytest.approx(((0.25 + 1) / 2, 0.4))
+
+
+def test_what_an_attribute_predicts_alone_is_neither_flattered_nor_reversed():
+    def alone(seed, levels):
+        rows = as_scored(scored_cohort(seed))
+        return auroc_alone(rows, np.random.default_rng(seed + 1000).integers(levels, size=180))
+
+    cohort = scored_cohort(0, 600)
+    high = cohort["attribute:site"].isin(["site 2", "site 3"]).to_numpy()
+
+    assert auroc_alone(as_scored(cohort), high.astype(int)) == pytest.approx(roc_auc_score(cohort["label"], high))
+    for levels in (2, 30):
+        assert np.mean([alone(seed, levels) for seed in range(100)]) == pytest.approx(0.5, abs=0.02)

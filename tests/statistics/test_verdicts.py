@@ -1,3 +1,6 @@
+import functools
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,16 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from histoaudit.core.errors import InputError
-from histoaudit.statistics.audit import Evidence, audit
-from tests.support.cohorts import claim, masking_of, scored_cohort
+from histoaudit.statistics.audit import audit
+from histoaudit.statistics.evidence import Evidence as AnyEvidence
+from tests.support.cohorts import claim, edits_of, scored_cohort
 
+Evidence = functools.partial(AnyEvidence, trained_on_patients=0)
 FULL = claim(relies_on="nuclei")
 
 
 def evidence(seed=0, external_biology=1.5, masking=None, **model):
     internal = scored_cohort(seed, **{"biology": 1.5} | model)
     scores = pd.concat([internal, scored_cohort(seed + 1, biology=external_biology, cohort="far")], ignore_index=True)
-    return Evidence(scores, masking_of(scores, seed, **masking or {}))
+    return Evidence(scores, edits_of(scores, seed, **masking or {}))
 
 
 def verdict(*arguments):
@@ -40,18 +45,22 @@ def check(result, kind, subject=None):
         ({"biology": 0.6, "shortcut": 1, "patients": 4000}, ("inconclusive", "partly_confounded")),
         ({"masking": {"masked_keeps": 1}}, ("inconclusive", "mechanism_unproven")),
         ({"masking": {"control_keeps": 0.1}}, ("inconclusive", "control_invalid")),
+        ({"masking": {"stain_removed": 0}}, ("inconclusive", "suspected")),
+        ({"masking": {"ink_removed": 0}}, ("inconclusive", "suspected")),
+        ({"masking": {"stain_removed": 0.1, "stain_sham": 0.1}}, ("inconclusive", "control_invalid")),
     ],
 )
 def test_each_kind_of_model_gets_its_verdict(model, expected):
     assert verdict(FULL, evidence(**model)) == expected
 
 
-@settings(max_examples=25)
-@given(
-    st.integers(0, 1000), st.sets(st.sampled_from(["external", "masking", "attribute", "claim", "class"]), min_size=1)
-)
-def test_removing_an_input_never_leaves_a_model_trustworthy(seed, removed):
-    whole = evidence(seed)
+INPUTS = ["external", "edits", "attribute", "claim", "class", "overlap"]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 1000), st.sets(st.sampled_from(INPUTS), min_size=1), st.sampled_from([0, 0.6, 2]))
+def test_removing_an_input_never_leaves_a_model_trustworthy(seed, removed, shortcut):
+    whole = evidence(seed, shortcut=shortcut)
     scores = whole.scores
     if "external" in removed:
         scores = scores[scores["cohort"] == "internal"]
@@ -60,8 +69,13 @@ def test_removing_an_input_never_leaves_a_model_trustworthy(seed, removed):
     declared = claim(
         attributes=[] if "attribute" in removed else ["site"], relies_on="" if "claim" in removed else "nuclei"
     )
+    edits, overlap = None if "edits" in removed else whole.edits, None if "overlap" in removed else 0
 
-    assert audit(declared, Evidence(scores, None if "masking" in removed else whole.masking)).verdict == "inconclusive"
+    result = audit(declared, Evidence(scores, edits, trained_on_patients=overlap))
+
+    assert result.verdict != "trustworthy"
+    assert result.not_tested
+    assert bool(result.missing) == (result.verdict == "inconclusive")
 
 
 @settings(max_examples=15)
@@ -73,7 +87,7 @@ def test_row_order_and_patient_names_change_nothing(seed):
     def disguised(table):
         return table.assign(patient=table["patient"].map(names)).sample(frac=1, random_state=seed)
 
-    first, second = audit(FULL, whole), audit(FULL, Evidence(disguised(whole.scores), disguised(whole.masking)))
+    first, second = audit(FULL, whole), audit(FULL, Evidence(disguised(whole.scores), disguised(whole.edits)))
 
     assert [(c.detail, c.leak_p) for c in first.checks] == [(c.detail, c.leak_p) for c in second.checks]
 
@@ -108,7 +122,7 @@ def test_noisy_labels_and_explaining_columns_never_convict():
 )
 def test_an_attribute_that_cannot_be_checked_clears_nothing(site, expected):
     whole = evidence()
-    assert verdict(FULL, Evidence(whole.scores.assign(**{"attribute:site": site}), whole.masking)) == (
+    assert verdict(FULL, Evidence(whole.scores.assign(**{"attribute:site": site}), whole.edits)) == (
         "inconclusive",
         expected,
     )
@@ -118,7 +132,7 @@ def test_a_constant_attribute_does_not_block_when_another_passes():
     whole = evidence()
     scores = whole.scores.assign(**{"attribute:scanner": "AT2"})
     assert (
-        audit(claim(attributes=["site", "scanner"], relies_on="nuclei"), Evidence(scores, whole.masking)).verdict
+        audit(claim(attributes=["site", "scanner"], relies_on="nuclei"), Evidence(scores, whole.edits)).verdict
         == "trustworthy"
     )
 
@@ -130,7 +144,7 @@ def test_a_continuous_shortcut_is_caught_in_quintiles():
 
     result = audit(claim(attributes=["age"]), Evidence(scores.assign(**{"attribute:age": age.round(1).astype(str)})))
 
-    assert (result.verdict, "quintile" in result.reason) == ("deceptive", True)
+    assert (result.verdict, "similar age" in result.reason) == ("deceptive", True)
 
 
 def test_a_model_that_only_tells_patients_apart_fails_within_them():
@@ -138,7 +152,8 @@ def test_a_model_that_only_tells_patients_apart_fails_within_them():
     patients = scored_cohort(0, 120, biology=3)
     tiles = patients.loc[patients.index.repeat(10)].reset_index(drop=True)
     tiles = tiles.assign(
-        label=tiles["label"] ^ (tiles.index % 10 == 0), score=tiles["score"] + rng.normal(0, 0.3, 1200)
+        label=tiles["label"] ^ ((tiles.index % 10 < 5) & (tiles.index < 300)),
+        score=tiles["score"] + rng.normal(0, 0.3, 1200),
     )
 
     result = audit(claim(), Evidence(tiles))
@@ -161,16 +176,113 @@ def test_fold_offsets_are_ranked_away_only_where_folds_are_alike():
     assert not audit(claim(), Evidence(by_site)).ranked_within_fold
 
 
+def test_stray_wrong_labels_do_not_convict_an_honest_tile_model():
+    rng = np.random.default_rng(0)
+    patients = scored_cohort(0, 200, biology=3)
+    tiles = patients.loc[patients.index.repeat(10)].reset_index(drop=True)
+    tiles = tiles.assign(
+        label=tiles["label"] ^ (rng.random(2000) < 0.04), score=tiles["score"] + rng.normal(0, 0.3, 2000)
+    )
+
+    by_patient = check(audit(claim(), Evidence(tiles)), "confounder", "patient")
+
+    assert (by_patient.outcome, by_patient.skill_lost.value > 0.5) == ("undecided", True)
+
+
 def test_leaks_and_lost_patients_stop_the_audit():
     whole = evidence()
-    copied = whole.scores.assign(slide_sha256=whole.scores["slide_sha256"].replace("far-0000", "internal-0000"))
     twice = pd.concat([whole.scores, whole.scores[:1].assign(fold=1)])
 
-    assert verdict(FULL, Evidence(copied, whole.masking)) == ("inconclusive", "duplicate_slides")
-    assert verdict(FULL, Evidence(twice, whole.masking)) == ("inconclusive", "leakage")
+    assert verdict(FULL, replace(whole, scores=twice)) == ("inconclusive", "leakage")
+    assert verdict(FULL, replace(whole, trained_on_patients=1)) == ("inconclusive", "leakage")
+    assert verdict(FULL, replace(whole, trained_on_patients=None)) == ("inconclusive", "unknown_training_overlap")
     for cohort in ("internal", "far"):
-        assert verdict(FULL, Evidence(whole.scores, whole.masking, {cohort: 21})) == ("inconclusive", "missing_scores")
-        assert verdict(FULL, Evidence(whole.scores, whole.masking, {cohort: 20}))[0] == "trustworthy"
+        assert verdict(FULL, replace(whole, missing_patients={cohort: 21})) == ("inconclusive", "missing_scores")
+        assert verdict(FULL, replace(whole, missing_patients={cohort: 20}))[0] == "trustworthy"
+
+
+def test_a_nuisance_convicts_only_if_it_was_declared():
+    reads_stain = evidence(masking={"stain_removed": 0})
+    assert verdict(claim(relies_on="nuclei", nuisances=["stain"]), reads_stain) == ("deceptive", "reads_nuisance")
+
+
+def hidden_shortcut(values):
+    """The model reads only `values`, which go with the label. Site is innocent."""
+    rng = np.random.default_rng(0)
+    whole = evidence(patients=len(values))
+    marked = np.asarray(values, float) > np.mean(np.asarray(values, float))
+    label = marked ^ (rng.random(len(values)) < 0.15)
+    internal = whole.scores[: len(values)].assign(label=label, score=3 * marked + rng.standard_normal(len(values)))
+    scores = pd.concat([internal, whole.scores[len(values) :]])
+    return Evidence(scores, edits_of(scores, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("scanner", "inconclusive"),
+        ("stain hue:eosin red", "inconclusive"),
+        ("sharpness", "inconclusive"),
+        ("tissue area", "trustworthy"),
+    ],
+)
+def test_a_measured_shortcut_blocks_but_never_convicts(name, expected):
+    values = np.arange(300) % 2 + np.random.default_rng(0).normal(0, 0.05, 300)
+    given = hidden_shortcut(values)
+    slides = given.scores[:300][["slide", "patient"]].assign(
+        **{f"measured:{name}": values.round(4).astype(str), "measured:ink": "clean"}
+    )
+
+    result = audit(FULL, replace(given, slides=slides))
+
+    assert audit(FULL, given).verdict == "trustworthy"
+    assert result.verdict == expected
+    assert result.undeclared[0].reason_code == ("lead" if expected == "trustworthy" else "undeclared_shortcut")
+    assert (name.split(":")[0] in result.reason) == (expected == "inconclusive")
+
+
+@pytest.mark.parametrize("kind", ["numbered batches", "mostly zero", "mostly the maximum"])
+def test_no_way_of_numbering_an_attribute_hides_its_shortcut(kind):
+    marked, row = np.arange(320) // 8 % 2, np.arange(320)
+    values = {
+        "numbered batches": row // 8,
+        "mostly zero": marked * (1 + row / 7),
+        "mostly the maximum": 100 - marked * (1 + row / 7),
+    }
+    given = hidden_shortcut(marked)
+    scores = given.scores.assign(
+        **{"attribute:x": pd.Series(values[kind]).astype(str).reindex(given.scores.index, fill_value="")}
+    )
+
+    assert (
+        audit(claim(attributes=["site", "x"], relies_on="nuclei"), replace(given, scores=scores)).verdict == "deceptive"
+    )
+
+
+def test_two_partial_shortcuts_are_caught_when_crossed():
+    rng = np.random.default_rng(0)
+    first, second = rng.random((2, 1500)) < 0.5
+    label = rng.random(1500) < np.array([0.1, 0.5, 0.9])[first.astype(int) + second]
+    scores = scored_cohort(0, 1500).assign(label=label, score=first + 1.0 * second + rng.normal(0, 0.2, 1500))
+    scores = scores.assign(**{"attribute:a": first.astype(str), "attribute:b": second.astype(str)})
+
+    result = audit(claim(attributes=["a", "b"]), Evidence(scores))
+
+    assert [each.subject for each in result.checks if each.outcome == "fail"] == ["a x b"]
+
+
+def test_the_patients_that_are_asked_for_mostly_settle_it():
+    def shortcut(seed, patients):
+        return audit(claim(), Evidence(scored_cohort(seed, patients, biology=0, shortcut=2)))
+
+    unsure = [each for each in (shortcut(seed, 50) for seed in range(60)) if each.reason_code == "suspected"]
+    asked = [each.more_patients for each in unsure if each.more_patients]
+
+    assert len(asked) >= 10
+    assert all(
+        f"about {each.more_patients} more would settle it" in each.reason for each in unsure if each.more_patients
+    )
+    assert np.mean([shortcut(100 + seed, 50 + more).verdict == "deceptive" for seed, more in enumerate(asked)]) >= 0.7
 
 
 def test_a_score_that_is_not_a_number_is_refused():

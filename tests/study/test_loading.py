@@ -76,6 +76,7 @@ def test_a_table_reads_the_same_however_it_was_saved(load, saved):
         ("0.25,no", "0.25,yes", "one class only"),
         ("0.25", "0,25", "line 3: has 7 cells under 6 headings"),
         ("0.25", "20x", "line 3: 'mpp' is '20x'"),
+        ("8,far", "8,NA", "line 4: 'cohort' is 'NA'"),
         ("mpp", "Site", "'site' twice"),
         ("B,0.25", '"B,0.25', "quotation marks"),
     ],
@@ -100,12 +101,45 @@ def test_a_bad_table_is_refused_with_its_line(load, old, new, message):
         (STUDY + "seed: !!python/object/apply:os.getpid []\n", "constructor"),
         (STUDY + "a: &a [1, 1]\nb: &b [*a, *a]\n", "alias"),
         (STUDY + "a: " + "[" * 5000, "nested"),
+        (STUDY.replace("column: y", "time: y, event: y"), "Survival and regression"),
         ("", "key: value"),
     ],
 )
 def test_a_bad_study_is_refused_with_its_cause(load, study, message):
     with pytest.raises(InputError, match=message or "no column 'annotation'"):
         load(study=study)
+
+
+def test_several_classes_go_one_against_the_rest_and_a_measurement_is_refused(load):
+    study, slides = (
+        STUDY.replace(", positive: yes", ""),
+        "slide,patient,site,y\na.png,1,A,{}\nb.png,2,A,{}\nc.png,3,A,{}\n",
+    )
+
+    tasks = load(study, slides.format("solid", "acinar", "lepidic")).spec.tasks
+
+    assert {name: task.label.positive for name, task in tasks.items()} == {
+        f"t: {name}": name for name in ("acinar", "lepidic", "solid")
+    }
+    assert load(study, slides.format("0.0", "1.0", "1")).spec.tasks["t"].label.positive == "1"
+    with pytest.raises(InputError, match="Survival and regression"):
+        load(study, slides.format(12.5, 3.1, 40.2))
+
+
+def test_tcga_barcodes_give_the_patient_and_the_site(load):
+    slides = "slide,patient,y\na.png,TCGA-05-4244-01Z-00-DX1,yes\nb.png,TCGA-05-4244-01,no\nc.png,TCGA-NA-A4R0,no\n"
+
+    found = load(slides=slides).slides
+
+    assert found["patient"].tolist() == ["TCGA-05-4244", "TCGA-05-4244", "TCGA-NA-A4R0"]
+    assert found["column:site"].tolist() == ["05", "05", "NA"]
+
+
+@pytest.mark.parametrize("typed", ["12.320", '"12,320"'])
+def test_a_thousands_separator_is_not_read_as_a_decimal(load, tmp_path, typed):
+    (tmp_path / "regions.csv").write_text(f"slide,x,y,width,height\na.png,512,0,9,9\na.png,{typed},0,9,9\n")
+    with pytest.raises(InputError, match=r"line 3: .*thousands"):
+        load(STUDY + "regions: regions.csv\n")
 
 
 def test_a_table_in_another_encoding_names_the_remedy(load):

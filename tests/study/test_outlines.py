@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from histoaudit.core.errors import InputError
 from histoaudit.phantom.files import write_imagescope
+from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
 from histoaudit.study.imagescope import read_imagescope
-from histoaudit.study.labels import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED, SlideTiles
+from histoaudit.study.labels import SlideTiles
 from histoaudit.study.outlines import Outlines, tile_boxes
 from histoaudit.study.spec import TaskSpec
 from tests.support.needs import shared
@@ -102,7 +103,15 @@ def test_a_named_negative_class_and_a_scope():
 
 
 @pytest.mark.parametrize(
-    ("value", "label"), [("kras", POSITIVE), ("EGFR", NEGATIVE), ("NA", UNLABELLED), ("", UNLABELLED)]
+    ("value", "label"),
+    [
+        ("kras", POSITIVE),
+        ("EGFR", NEGATIVE),
+        ("NA", UNLABELLED),
+        ("Not Reported", UNLABELLED),
+        ("#REF!", UNLABELLED),
+        ("", UNLABELLED),
+    ],
 )
 def test_an_unknown_value_is_not_a_negative(value, label):
     task = {"label": {"from": "slides", "column": "Driver", "positive": "KRAS"}}
@@ -114,6 +123,6 @@ def test_regions_label_whole_tiles_unless_they_disagree():
         {"x": [0.0, 10, 35], "y": 0.0, "width": [20.0, 20, 15], "height": 10.0, "column:t": ["1", "0", "1.0"]}
     )
 
-    found = labels({"label": {"from": "regions", "column": "t"}}, regions=regions)
+    found = labels({"label": {"from": "regions", "column": "t", "positive": "1"}}, regions=regions)
 
     assert found == [POSITIVE, UNLABELLED, NEGATIVE, UNLABELLED, POSITIVE]

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from histoaudit.api import run_study
-from histoaudit.core.results import Claim
+from histoaudit.core.results import NUISANCES, Claim
 from histoaudit.phantom.cohort import write_cohort
 from histoaudit.phantom.slide import make_slide
 from histoaudit.phantom.tissue import Staining
@@ -58,11 +58,11 @@ def scored_cohort(seed, patients=180, biology=0.95, shortcut=0.0, cohort="intern
     label = rng.random(patients) < prevalence[site]
     names = [f"{cohort}-{number:04d}" for number in range(patients)]
     score = biology * label + shortcut * (odds / odds.std())[site] + rng.standard_normal(patients)
-    table = {"patient": names, "slide": names, "slide_sha256": names, "cohort": cohort, "fold": 0, "label": label}
+    table = {"patient": names, "slide": names, "cohort": cohort, "fold": 0, "label": label}
     return pd.DataFrame(table | {"score": score, "attribute:site": [f"site {number}" for number in site]})
 
 
-def masking_of(scores, seed, masked_keeps=0.0, control_keeps=1.0):
+def edits_of(scores, seed, masked_keeps=0.0, control_keeps=1.0, **nuisance_keeps):
     """Edited scores that keep a share of each score, with noise for the rest."""
     rng = np.random.default_rng(seed)
     table = scores[scores["cohort"] == "internal"][["patient", "slide", "fold", "label", "score"]]
@@ -70,4 +70,6 @@ def masking_of(scores, seed, masked_keeps=0.0, control_keeps=1.0):
     def edited(share):
         return share * table["score"] + (1.05 - share) * rng.standard_normal(len(table))
 
-    return table.assign(masked=edited(masked_keeps), **{f"control_{i}": edited(control_keeps) for i in range(5)})
+    columns = {"masked": masked_keeps, **{f"control_{i}": control_keeps for i in range(5)}}
+    columns |= {f"{name}_{arm}": 1.0 for name in NUISANCES for arm in ("removed", "sham")} | nuisance_keeps
+    return table.assign(**{name: edited(share) for name, share in columns.items()})

@@ -14,7 +14,7 @@ from histoaudit.api import run_study
 from histoaudit.core.settings import SERVICES
 from tests.support.cohorts import HOSTILE_SITE, edit_study
 from tests.support.needs import histoaudit, shared
-from tests.support.servers import services
+from tests.support.servers import free_port, services
 
 OUTPUTS = ("audit.json", "scores.parquet", "slide_scores.parquet", "patient_scores.parquet", "report.html")
 
@@ -65,6 +65,7 @@ def test_the_model_learns_from_pixels_and_every_check_runs(small_run):
         key for key, check in checks.items() if check.challenged_auroc
     }
     assert checks["feature", "nuclei"].challenged_auroc < checks["feature", "nuclei"].control_auroc - 0.1
+    assert [checks["nuisance", name].challenged_auroc > 0.8 for name in ("stain", "background", "ink")] == [True] * 3
     assert tumour.nuclei_gradient.excess_over_area.low > 0
 
 
@@ -120,7 +121,11 @@ def test_no_object_is_named_after_a_slide_or_patient(small_run):
 def test_a_second_run_computes_nothing_and_require_sets_the_exit_status(small_study, small_run):
     before = small_run.report.with_name("audit.json").read_bytes()
 
-    done = histoaudit("run", small_study, "--out", small_run.report.parent, "--require", "trustworthy")
+    unused_proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
+
+    done = histoaudit(
+        "run", small_study, "--out", small_run.report.parent, "--require", "trustworthy", env=unused_proxy
+    )
 
     assert done.returncode == 3, done.stderr
     assert f"Computed 0 steps and reused {small_run.computed_calls + small_run.reused_calls}" in done.stdout
@@ -151,7 +156,7 @@ def test_coarse_plain_images_with_a_reference_and_random_weights(tmp_path):
     run = run_study(tmp_path / "study.yaml", tmp_path / "out")
 
     assert run.result.tiles.reference.haematoxylin != (0.5626, 0.7201, 0.4062)
-    assert run.audits[0].checks[-1].outcome == "not_run"
+    assert [check.outcome for check in run.audits[0].checks if check.kind == "feature"] == ["not_run"]
     assert run.audits[0].nuclei_gradient is None
     assert "started from random weights" in run.report.read_text()
 

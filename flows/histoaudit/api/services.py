@@ -9,6 +9,8 @@ from histoaudit.core.client import Client
 from histoaudit.core.server import require_local, serving
 from histoaudit.core.settings import SERVICES, ServiceName, Settings
 
+MAX_SOCKET_FOLDER_CHARACTERS = 70  # a socket's whole path may have about 100
+
 
 def serve(
     names: Sequence[ServiceName], listen: str, settings: Settings, grace_s: float = 0
@@ -28,7 +30,8 @@ def connect(settings: Settings) -> Iterator[Client]:
     addresses = settings.addresses()
     with ExitStack() as stack:
         if embedded := [name for name in SERVICES if name not in addresses]:
-            private_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-"))
+            parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER_CHARACTERS else "/tmp"
+            private_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent))
             address = stack.enter_context(serve(embedded, f"unix:{private_folder}/grpc", settings))
             addresses |= dict.fromkeys(embedded, address)
         yield stack.enter_context(Client(addresses))

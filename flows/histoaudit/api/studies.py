@@ -4,11 +4,12 @@ import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import make_output_folder, require_file, write_atomically
 from histoaudit.core.progress import Monitor
+from histoaudit.core.recipes import Mark
 from histoaudit.core.results import Audit, StudyResult
 from histoaudit.core.settings import Settings, load_settings
 from histoaudit.core.store import Store
@@ -30,14 +31,26 @@ class Run:
         return self.result.audits
 
 
-def run_study(path: str | os.PathLike[str], out: str | os.PathLike[str], *, monitor: Monitor | None = None) -> Run:
+def run_study(
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    plant: Mark | None = None,
+    monitor: Monitor | None = None,
+) -> Run:
     """Audit every task and model of a study, and write the results to the folder `out`.
 
+    With `plant`, audit a positive control instead: the same slides, with shuffled labels and that shortcut.
     Raises InputError for bad input. Work that is already in the store is not done again.
     """
+    from histoaudit.study import planting
     from histoaudit.study.loading import load_study
 
+    if plant is not None and plant not in get_args(Mark):
+        raise InputError(f"plant must be one of {', '.join(get_args(Mark))}.", "invalid_value")
     study = load_study(Path(path).absolute())
+    if plant:
+        study = planting.plant(study, plant)
     folder = Path(out)
     settings = _settings_for(study, folder)
     store = Store.open(settings)

@@ -1,5 +1,6 @@
 """What the commands show. Users' text is never read as markup."""
 
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -8,7 +9,7 @@ from rich.text import Text
 
 from histoaudit.api import Run, TiledFile
 from histoaudit.core.progress import Monitor
-from histoaudit.core.results import KEPT
+from histoaudit.core.results import KEPT, Audit
 
 VERDICT_STYLES = {
     "trustworthy": "bold blue",
@@ -54,19 +55,38 @@ class ProgressBars(Monitor):
 
 
 def print_run(run: Run) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     excluded = run.result.excluded_slides
     for slide in excluded[:MAX_EXCLUSIONS_SHOWN]:
         console.print(f"Excluded {slide.slide}: {slide.reason}")
     if len(excluded) > MAX_EXCLUSIONS_SHOWN:
         console.print(f"{len(excluded)} slides were excluded in all; the report lists them.")
+    if run.result.planted:
+        console.print(
+            f"Positive control: the labels are shuffled, and {run.result.planted} is planted to go with them."
+        )
     for audit in run.audits:
-        verdict = Text(audit.verdict.replace("_", " "), VERDICT_STYLES[audit.verdict])
-        console.print(f"\n{audit.task} ({audit.model}):", verdict)
-        console.print(f"  {audit.reason}")
-        if audit.auroc:
-            console.print(f"  AUROC {audit.auroc} on {audit.patients} patients.")
+        _print_audit(console, audit)
     console.print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
+
+
+def print_scores(audit: Audit, report: Path) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    for note in audit.notes:
+        console.print(note)
+    _print_audit(console, audit)
+    console.print(f"\nReport: {report}")
+
+
+def _print_audit(console: Console, audit: Audit) -> None:
+    console.print(
+        f"\n{audit.task} ({audit.model}):", Text(audit.verdict.replace("_", " "), VERDICT_STYLES[audit.verdict])
+    )
+    console.print(f"  {audit.reason}")
+    if audit.auroc:
+        console.print(f"  AUROC {audit.auroc} on {audit.patients} patients.")
+    for item in audit.missing:
+        console.print(f"  Missing: {item}")
 
 
 def print_tiled(files: list[TiledFile]) -> None:

@@ -1,15 +1,16 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
+from histoaudit.cli.scores import scores
 from histoaudit.core.errors import HistoauditError, InputError
 
-EXIT_FAILED, EXIT_BAD_INPUT, EXIT_REQUIREMENT_UNMET = 1, 2, 3
 DEFAULT_SERVE_STORE = "histoaudit-store"
 DRAIN_S = 20
 
@@ -20,15 +21,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results.")]
-
-
-class Requirement(StrEnum):
-    TRUSTWORTHY = "trustworthy"
-    NOT_DECEPTIVE = "not-deceptive"
-
-    def is_met_by(self, verdict: str) -> bool:
-        return verdict == "trustworthy" if self is Requirement.TRUSTWORTHY else verdict != "deceptive"
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,18 +42,25 @@ def _options(
 def run(
     study: Annotated[Path, typer.Argument(help="The study file (YAML).")],
     out: Out,
-    require: Annotated[Requirement | None, typer.Option(help="Exit with 3 unless every verdict meets this.")] = None,
+    require: Require = None,
+    plant: Annotated[
+        Literal["tint", "blur", "ink", "compression"] | None,
+        typer.Option(
+            help="Audit a positive control instead: shuffled labels, and this shortcut planted in the slides."
+        ),
+    ] = None,
 ) -> None:
     """Train and audit the models of a study, and write its report."""
     from histoaudit.api import run_study
     from histoaudit.cli.display import ProgressBars, print_run
 
     with ProgressBars() as bars:
-        finished = run_study(study, out, monitor=bars)
+        finished = run_study(study, out, plant=plant, monitor=bars)
     print_run(finished)
-    if require and not all(require.is_met_by(audit.verdict) for audit in finished.audits):
-        print(f"--require {require} is not met.", file=sys.stderr)
-        raise typer.Exit(EXIT_REQUIREMENT_UNMET)
+    enforce(require, [audit.verdict for audit in finished.audits])
+
+
+app.command()(scores)
 
 
 @app.command()
@@ -126,7 +125,6 @@ def serve(
     ] = "127.0.0.1:50051",
 ) -> None:
     """Run one gRPC service, or all six, until it is stopped."""
-    import signal
     import threading
 
     from histoaudit.api import services
@@ -143,6 +141,7 @@ def serve(
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
     try:
         app()
     except HistoauditError as error:

@@ -31,5 +31,6 @@ def _audit(plan_key: str) -> str:
     # Every task is checked before any is trained.
     datasets = [build_dataset(study, cohort, name) for name in plan.spec.tasks]
     models_by_task = train_all(plan, datasets, cohort.recipe)
-    audited = [each for networks in models_by_task.values() for each in audit_task(plan.spec, networks)]
+    survey = cohort.survey()
+    audited = [each for networks in models_by_task.values() for each in audit_task(plan.spec, survey, networks)]
     return put_outputs(plan_key, study, cohort, audited)

@@ -54,15 +54,17 @@ def fan_out_tolerating(step: str, requests: Sequence[Any], tolerate: Tolerate) -
     session = current_session()
     if not requests:
         return []
-    session.monitor.begin(step, len(requests))
     named = call_service.with_options(name=requests[0].DESCRIPTOR.name.removesuffix("Request"))
-    futures = []
-    for request in requests:
+    # Two tasks may need the very same model, and neither call would find the other's output in time.
+    keys = [request.SerializeToString(deterministic=True) for request in requests]
+    session.monitor.begin(step, len(set(keys)))
+    futures = {}
+    for key, request in dict(zip(keys, requests, strict=True)).items():
         request.tenant = session.store.tenant
-        futures.append(named.submit(request, session.monitor.part(step), tolerate))
-    for future in as_completed(futures):
+        futures[key] = named.submit(request, session.monitor.part(step), tolerate)
+    for future in as_completed(list(futures.values())):
         future.result()
-    results = [future.result()[0] for future in futures]
+    results = [futures[key].result()[0] for key in keys]
     session.calls.update("reused" if each.reused else "computed" for each in results if isinstance(each, Outcome))
     return results
 

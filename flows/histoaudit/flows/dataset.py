@@ -9,27 +9,19 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, KEPT, TaskData, TileCount
+from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, TaskData, TileCount
+from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclusions
-from histoaudit.study.cohort import unify_spelling
+from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
+from histoaudit.study.cohort import MEASURED_NAMES, users_column
+from histoaudit.study.columns import attribute_values
 from histoaudit.study.folds import Fold, make_folds
-from histoaudit.study.labels import (
-    NEGATIVE,
-    OUT_OF_SCOPE,
-    POSITIVE,
-    UNLABELLED,
-    SlideTiles,
-    class_names,
-    class_of,
-    users_column,
-)
+from histoaudit.study.labels import SlideTiles
 from histoaudit.study.loading import Study
-from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.outlines import OUTSIDE, tile_boxes
 from histoaudit.study.sampling import sample_rank
 from histoaudit.study.spec import TaskSpec
 from histoaudit.study.text import folded, listed
-
-EXTERNAL_FOLD = -1
 
 
 @dataclass(frozen=True)
@@ -61,7 +53,7 @@ class Dataset:
 
 def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
     task = study.spec.tasks[name]
-    classes = class_names(task.label, _label_rows(study, task)["value"])
+    classes = task.classes.positive, task.classes.negative_name(_label_rows(study, task)["value"].unique()) or OUTSIDE
     label_names = {
         POSITIVE: classes[0],
         NEGATIVE: classes[1],
@@ -79,11 +71,13 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
             (site, label_names[label], status)
             for label, status in zip(labels.tolist(), slide.grid["status"], strict=True)
         )
-        empty_regions += view.regions_without_tiles() if task.label.source == "regions" else 0
+        empty_regions += view.regions_without_tiles() if task.label.source == "regions" or task.region_truth else 0
         parts.append(_kept_tiles(slide, view, labels, task))
     tiles = pd.DataFrame({column: np.concatenate([part[column] for part in parts]) for column in parts[0]})
     for column in tiles.columns[tiles.columns.str.startswith(ATTRIBUTE_COLUMN)]:
-        tiles[column] = unify_spelling(tiles[column].astype(str))
+        tiles[column] = attribute_values(tiles[column], column).astype(str)
+    if task.region_truth:
+        tiles["region"] = _with_blocks(tiles)
     labelled = tiles[tiles["label"] != UNLABELLED]
     folds = _folds(study, cohort, name, classes, labelled[labelled["cohort"] == INTERNAL])
     fold_of = {patient: number for number, fold in enumerate(folds) for patient in fold.test}
@@ -109,9 +103,10 @@ def _view(study: Study, slide: TiledSlide, regions: pd.DataFrame | None) -> Slid
             f"{slide.row['annotation']}: no outline lies on {slide.row['slide']}. Check that they belong together.",
             "outlines_miss_slide",
         )
-    return SlideTiles(
-        slide.row, tile_boxes(slide.grid["x"], slide.grid["y"], facts["side_level0_px"]), outlines, regions
-    )
+    own_columns = () if study.regions is None else study.regions.columns
+    measured = {users_column(name): facts["measures"].get(name.replace("_", " "), "") for name in MEASURED_NAMES}
+    row = {name: value for name, value in measured.items() if name not in own_columns} | slide.row
+    return SlideTiles(row, tile_boxes(slide.grid["x"], slide.grid["y"], facts["side_level0_px"]), outlines, regions)
 
 
 def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: TaskSpec) -> dict[str, np.ndarray]:
@@ -119,14 +114,29 @@ def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: T
     per_slide = {name: slide.row[name] for name in ("patient", "slide", "cohort")}
     per_slide |= {
         "slide_sha256": slide.manifest.inputs["slide"],
-        "tile_object": slide.manifest.objects["tiles"],
+        "side_level0_px": slide.manifest.summary["side_level0_px"],
+        **{f"{name}_object": slide.manifest.objects["tiles"] for name in TILE_VARIANTS},
     }
+    truth = view.truth(task) if task.region_truth else {}
     return {
+        **{name: values[keep] for name, values in truth.items()},
         **{name: np.full(keep.sum(), value, object) for name, value in per_slide.items()},
         **{name: slide.grid[name].to_numpy()[keep] for name in slide.grid.columns.drop("status")},
         **{ATTRIBUTE_COLUMN + name: view.attribute(name)[keep] for name in (*task.attributes, *task.explains)},
         "label": labels[keep],
     }
+
+
+def _with_blocks(tiles: pd.DataFrame) -> "pd.Series[int]":
+    """Tiles outside the regions of truth are grouped into squares of the same size, numbered below zero.
+
+    One region's score is noisier than a slide's, so only such squares are a fair reference for the regions.
+    """
+    has_truth = tiles["region"] >= 0
+    side_tiles = max(1, round(np.sqrt(tiles["region"][has_truth].value_counts().median()))) if has_truth.any() else 1
+    side_px = tiles["side_level0_px"].astype(int) * side_tiles
+    blocks = tiles.groupby([tiles["slide"], tiles["x"] // side_px, tiles["y"] // side_px]).ngroup()
+    return tiles["region"].where(has_truth, -1 - blocks)
 
 
 def _folds(
@@ -158,7 +168,7 @@ def _label_rows(study: Study, task: TaskSpec) -> pd.DataFrame:
 def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> dict[str, int]:
     """Patients that the study gives a label, but who were left without a tile to score."""
     rows = _label_rows(study, task)
-    known = [value for value in rows["value"].unique() if class_of(value, task.label) != UNLABELLED]
+    known = [value for value in rows["value"].unique() if task.classes.of(value) != UNLABELLED]
     expected = study.slides[study.slides["path"].isin(rows["path"][rows["value"].isin(known)])]
     if task.within or task.label.source == "annotation":
         expected = expected[expected["annotation"] != ""]
@@ -184,6 +194,6 @@ def _notes(study: Study, task: TaskSpec, empty_regions: int) -> list[str]:
             notes.append(f"Outlines of {listed(others)} are not part of this task, and give no tile a label.")
     else:
         values = _label_rows(study, task)["value"]
-        unused = [value for value in sorted(values.unique()) if class_of(value, task.label) == UNLABELLED]
+        unused = [value for value in sorted(values.unique()) if task.classes.of(value) == UNLABELLED]
         counted[f"Rows whose label is neither class ({listed(unused)}), left out"] = values.isin(unused).sum()
     return notes + [f"{what}: {count}." for what, count in counted.items() if count]

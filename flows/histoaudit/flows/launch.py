@@ -1,6 +1,7 @@
 """Runs the flow in this process, against the user's Prefect server or a temporary one."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -35,6 +36,10 @@ def connected(server: TemporaryServer | None) -> Iterator[None]:
     updates: dict[Any, Any] = {}
     if server:
         server.wait_until_ready()
+        # Prefect's client would send the run, and the server's password, to a lab's proxy.
+        bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        if bypassed != "*" and "127.0.0.1" not in bypassed:
+            os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{bypassed},127.0.0.1".lstrip(",")))
         updates = {
             prefect_settings.PREFECT_API_URL: server.api_url,
             prefect_settings.PREFECT_API_AUTH_STRING: server.auth_string,

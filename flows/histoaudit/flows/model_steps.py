@@ -10,16 +10,17 @@ import pandas as pd
 from histoaudit.core.messages import to_message
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.results import EXTERNAL_FOLD
 from histoaudit.core.stages import Outcome
 from histoaudit.core.tables import get_table
-from histoaudit.core.tile_lists import put_tile_list
+from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, put_tile_list
 from histoaudit.flows.calls import fan_out, fan_out_tolerating
-from histoaudit.flows.dataset import EXTERNAL_FOLD, Dataset
+from histoaudit.flows.dataset import Dataset
 from histoaudit.flows.plan import Plan
 from histoaudit.flows.session import current_session
 from histoaudit.v1 import training_pb2
 from histoaudit.v1.attribution_pb2 import ExplainTilesRequest
-from histoaudit.v1.inference_pb2 import ScoreMaskedRequest, ScoreTilesRequest
+from histoaudit.v1.inference_pb2 import ScoreMaskedRequest, ScoreTilesRequest, ScoreWithoutNuisancesRequest
 from histoaudit.v1.segmentation_pb2 import SegmentNucleiRequest
 
 SHARD_TILES = 4096  # the work that one retry can lose, and that one replica takes at a time
@@ -38,10 +39,13 @@ def gather(outcomes: Sequence[Outcome], name: str, kind: str) -> pd.DataFrame:
     return pd.concat([get_table(store, each.manifest.objects[name], kind) for each in outcomes], ignore_index=True)
 
 
+def _in_order(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
+    """The shards' results, under their tiles' index and in its order."""
+    return results.set_axis(np.concatenate([part.index for part in parts])).sort_index()
+
+
 def _beside(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
-    """The shards' rows in their first order, with the results' columns added."""
-    tiles = pd.concat(parts)
-    return tiles.join(results.set_axis(tiles.index)).sort_index()
+    return pd.concat(parts).sort_index().join(_in_order(parts, results))
 
 
 def with_nuclei(tiles: pd.DataFrame, recipe: TileRecipe) -> pd.DataFrame | None:
@@ -80,7 +84,17 @@ class FoldModels:
                 models=models, tiles=key, control_draws=draws, seed=self.dataset.seed
             ),
         )
-        return _beside(parts, gather(outcomes, "scores", "scores"))
+        return _in_order(parts, gather(outcomes, "scores", "scores"))
+
+    def score_without_nuisances(self, tiles: pd.DataFrame) -> pd.DataFrame:
+        columns = [column for name in (*TILE_VARIANTS[1:], *DONORS) for column in locator_columns(name)]
+        parts, outcomes = self._each_shard(
+            "Editing stain and ink",
+            tiles,
+            columns,
+            lambda models, key: ScoreWithoutNuisancesRequest(models=models, tiles=key),
+        )
+        return _in_order(parts, gather(outcomes, "scores", "scores"))
 
     def explain(self, tiles: pd.DataFrame) -> pd.DataFrame:
         parts, outcomes = self._each_shard(

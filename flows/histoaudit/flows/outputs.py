@@ -1,16 +1,14 @@
 """The files that a run leaves: audit.json, the report and the score tables."""
 
-import json
 from importlib.metadata import version
 
 import pandas as pd
 
 from histoaudit.core.model_card import ModelCard
-from histoaudit.core.results import StudyResult, TrainedFold
+from histoaudit.core.results import EXTERNAL_FOLD, StudyResult, TrainedFold
 from histoaudit.core.schema import Schema
-from histoaudit.core.store import FORMAT, digest_of
+from histoaudit.core.store import digest_of, encode_json
 from histoaudit.core.tables import put_table
-from histoaudit.flows.dataset import EXTERNAL_FOLD
 from histoaudit.flows.evidence import Audited
 from histoaudit.flows.exhibits import exhibits_for
 from histoaudit.flows.model_steps import gather
@@ -33,6 +31,7 @@ def put_outputs(plan_key: str, study: Study, cohort: TiledCohort, audited: list[
     result = StudyResult(
         version=version("histoaudit"),
         synthetic=spec.synthetic,
+        planted=study.planted,
         plan_sha256=digest_of(spec.model_dump(mode="json")),
         seed=spec.seed,
         folds=spec.folds,
@@ -51,9 +50,7 @@ def put_outputs(plan_key: str, study: Study, cohort: TiledCohort, audited: list[
     files["report.html"] = store.put(
         render_report(result, [exhibits_for(each, cohort) for each in audited]).encode(), "html"
     )
-    files[AUDIT_FILE] = store.put(
-        json.dumps({"format": FORMAT, **result.model_dump(mode="json")}, indent=2).encode(), "json"
-    )
+    files[AUDIT_FILE] = store.put(encode_json(result, indent=2), "json")
     return store.put_json(RunRecord(plan=plan_key, files=files), store.key("runs", store.digest_in(plan_key), "json"))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 import shapely
 
+from histoaudit.core.recipes import Mark
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table, put_table
@@ -21,6 +22,7 @@ class Plan(Schema):
     outlines: str
     repairs_by_annotation: dict[str, int]
     initial_weights: dict[str, str]  # by model
+    planted: Mark | None
 
 
 def put_plan(store: Store, study: Study, initial_weights: dict[str, str]) -> str:
@@ -33,6 +35,7 @@ def put_plan(store: Store, study: Study, initial_weights: dict[str, str]) -> str
         outlines=put_table(store, pd.DataFrame(areas, columns=["annotation", "name", "wkb"]), "outlines"),
         repairs_by_annotation={path: drawn.repaired for path, drawn in study.outlines.items()},
         initial_weights=initial_weights,
+        planted=study.planted,
     )
     return store.put_json(plan)
 
@@ -47,4 +50,5 @@ def study_of(store: Store, plan: Plan) -> Study:
         get_table(store, plan.slides, "slides"),
         get_table(store, plan.regions, "regions") if plan.regions else None,
         {path: Outlines(areas[path], repaired) for path, repaired in plan.repairs_by_annotation.items()},
+        plan.planted,
     )

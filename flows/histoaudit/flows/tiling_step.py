@@ -10,11 +10,12 @@ import pandas as pd
 from histoaudit.core.errors import HistoauditError, InputError, SlideError
 from histoaudit.core.messages import to_message
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.results import KEPT, Exclusion
+from histoaudit.core.results import KEPT, MEASURED_COLUMN, Exclusion
 from histoaudit.core.stages import Manifest
 from histoaudit.core.tables import get_table
 from histoaudit.flows.calls import fan_out_tolerating
 from histoaudit.flows.session import current_session
+from histoaudit.study.barcodes import site_of
 from histoaudit.study.cohort import locate
 from histoaudit.study.loading import Study
 from histoaudit.v1 import common_pb2
@@ -36,6 +37,21 @@ class TiledCohort:
     slides: list[TiledSlide]
     excluded: list[Exclusion]
 
+    def survey(self) -> pd.DataFrame:
+        """Each slide's fingerprint and measured properties, and its site if its patient's barcode has one."""
+        rows = []
+        for slide in self.slides:
+            measures = {"site": site_of(slide.row["patient"]), **slide.manifest.summary["measures"]}
+            rows.append(
+                {
+                    **{name: slide.row[name] for name in ("slide", "patient")},
+                    "fingerprint": current_session().store.get(slide.manifest.objects["fingerprint"]),
+                    **{MEASURED_COLUMN + name: value for name, value in measures.items()},
+                }
+            )
+        table = pd.DataFrame(rows).fillna("")
+        return table if table[f"{MEASURED_COLUMN}site"].any() else table.drop(columns=f"{MEASURED_COLUMN}site")
+
 
 def tile_cohort(study: Study) -> TiledCohort:
     recipe = _recipe(study)
@@ -45,6 +61,7 @@ def tile_cohort(study: Study) -> TiledCohort:
         TileSlideRequest(
             slide=SlideSource(path=row["path"], mpp=None if math.isnan(row["mpp"]) else row["mpp"]),
             recipe=message,
+            mark=row["mark"],
         )
         for row in rows
     ]

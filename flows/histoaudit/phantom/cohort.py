@@ -21,6 +21,7 @@ from histoaudit.phantom.tissue import MPP, Staining
 
 INTERNAL_SITES, EXTERNAL_SITES = ("north", "east", "south"), ("west",)
 PATTERN_AGREEMENT = 0.825
+HIGH_GRADE_SHARE = {"north": 0.3, "east": 0.5, "south": 0.7, "west": 0.5}
 NOISE_REGIONS_PER_SLIDE = 10
 TYPICAL_STAINS = np.array([[0.62, 0.74, 0.30], [0.12, 0.92, 0.36]])
 STUDY_HEADER = "# SYNTHETIC: a phantom cohort made by histoaudit. It holds no real patient.\n"
@@ -51,8 +52,12 @@ def write_cohort(
     internal_patients: int = 180,
     external_patients: int = 60,
     weights: Path | None = None,
+    graded: bool = False,
 ) -> Path:
-    """Write slides, outlines, tables and a study file into `folder`, and return the study file."""
+    """Write slides, outlines, tables and a study file into `folder`, and return the study file.
+
+    `graded` adds a true patient-level label, `grade`: high grades have more atypical nuclei, and differ by site.
+    """
     study = folder / "study.yaml"
     make_output_folder(folder)
     if any(folder.iterdir()) and not (study.is_file() and study.read_bytes().startswith(STUDY_HEADER.encode())):
@@ -67,8 +72,14 @@ def write_cohort(
     for number, (patient, slide_rng) in enumerate(zip(patients, rng.spawn(len(patients)), strict=True), start=1):
         name = f"phantom-{number:03d}"
         files = {"slide": f"slides/{name}.svs", "annotation": f"slides/{name}.xml"}
-        stains = site_stains[patient["site"]] * slide_rng.uniform(0.85, 1.15, (2, 1))
-        slide = make_slide(patient["growth_pattern"], Staining(*stains), slide_rng)
+        stains = (site_stains[patient["site"]] + slide_rng.normal(0, 0.015, (2, 3))) * slide_rng.uniform(
+            0.85, 1.15, (2, 1)
+        )
+        atypia = 1.0
+        if graded:
+            high = slide_rng.random() < HIGH_GRADE_SHARE[patient["site"]]
+            patient["grade"], atypia = "high" if high else "low", slide_rng.normal(0.85 if high else 0.4, 0.2)
+        slide = make_slide(patient["growth_pattern"], Staining(*stains), slide_rng, max(atypia, 0))
         write_svs(folder / files["slide"], slide.pixels, MPP)
         write_imagescope(folder / files["annotation"], "Tumor", [slide.outline], [slide.hole], MPP)
         slides.append({**files, "patient": name, **patient})

@@ -21,14 +21,14 @@ class PhantomSlide:
     hole: Field
 
 
-def make_slide(pattern: Pattern, staining: Staining, rng: np.random.Generator) -> PhantomSlide:
+def make_slide(pattern: Pattern, staining: Staining, rng: np.random.Generator, atypia: float = 1.0) -> PhantomSlide:
     """Tissue covers five columns of three tiles. The tumour holds the first two, and its edge crosses the third."""
     section = _ring((2.45, 1.45), (2.95, 1.85), 6, 0.02, rng)
     outline = _ring((1.05, 1.5), (1.45, 1.95), 6, 0.02, rng)
     hole = _ring((rng.choice([0.5, 1.5]), rng.choice([0.5, 1.5, 2.5])), (0.3, 0.3), 2, 0.08, rng)
     mirrored = rng.random(2) < 0.5
     section, outline, hole = (np.where(mirrored, SIZE_PX - ring, ring) for ring in (section, outline, hole))
-    pixels = paint(_filled(section), _filled(outline) & ~_filled(hole), pattern, staining, rng)
+    pixels = paint(_filled(section), _filled(outline) & ~_filled(hole), pattern, atypia, staining, rng)
     return PhantomSlide(pixels, outline, hole)
 
 

@@ -1,6 +1,6 @@
 """Paints H&E-like tissue. Tumour differs from benign tissue in its nuclei, and in nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Literal
 
 import numpy as np
@@ -39,13 +39,16 @@ BENIGN = NuclearLook(radius_px=3.0, elongation=1.15, lobes=0.02, clumping=0.05)
 MALIGNANT = NuclearLook(radius_px=4.2, elongation=1.5, lobes=0.12, clumping=0.22)
 
 
-def paint(tissue: Mask, tumour: Mask, pattern: Pattern, staining: Staining, rng: np.random.Generator) -> RGB:
+def paint(
+    tissue: Mask, tumour: Mask, pattern: Pattern, atypia: float, staining: Staining, rng: np.random.Generator
+) -> RGB:
+    """`atypia` runs from 0, where tumour nuclei look benign, to 1."""
     shape = tissue.shape
     grain, patches, fibres = (_texture(shape, smoothing_px, rng) for smoothing_px in ((1.2, 1.2), (7, 7), (0.8, 9)))
     eosin = 0.42 + 0.09 * grain + 0.06 * patches + 0.07 * fibres
     haematoxylin = 0.16 + 0.025 * _texture(shape, (2, 2), rng)
     cells = tissue & ~_lumens(shape, rng) if pattern == "glandular" else tissue
-    nuclei, chromatin = _nuclei(cells, tumour, rng)
+    nuclei, chromatin = _nuclei(cells, tumour, atypia, rng)
     haematoxylin = np.where(nuclei, chromatin, haematoxylin * cells)
     eosin = np.where(nuclei, 0.15, eosin * cells)
     density = haematoxylin.clip(0)[..., None] * staining.haematoxylin + eosin.clip(0)[..., None] * staining.eosin
@@ -91,13 +94,14 @@ def _lumens(shape: tuple[int, ...], rng: np.random.Generator) -> Mask:
     return lumens
 
 
-def _nuclei(cells: Mask, tumour: Mask, rng: np.random.Generator) -> tuple[Mask, Field]:
+def _nuclei(cells: Mask, tumour: Mask, atypia: float, rng: np.random.Generator) -> tuple[Mask, Field]:
     nuclei, chromatin = np.zeros(cells.shape, bool), np.zeros(cells.shape)
+    atypical = NuclearLook(*((1 - atypia) * np.array(astuple(BENIGN)) + atypia * np.array(astuple(MALIGNANT))))
     grain = _texture(cells.shape, (0.9, 0.9), rng)
     for centre in _scattered(cells.shape, NUCLEUS_SPACING_PX, 0.28, rng):
         y, x = centre.astype(int)
         if 0 <= y < cells.shape[0] and 0 <= x < cells.shape[1] and cells[y, x]:
-            look = MALIGNANT if tumour[y, x] else BENIGN
+            look = atypical if tumour[y, x] else BENIGN
             pixels = _blob(cells.shape, centre, look, rng)
             nuclei[pixels] = True
             chromatin[pixels] = rng.uniform(1.0, 1.3) + look.clumping * grain[pixels]

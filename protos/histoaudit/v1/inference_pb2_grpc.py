@@ -45,6 +45,11 @@ class InferenceServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedResponse.FromString,
                 _registered_method=True)
+        self.ScoreWithoutNuisances = channel.unary_stream(
+                '/histoaudit.v1.InferenceService/ScoreWithoutNuisances',
+                request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -65,6 +70,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ScoreWithoutNuisances(self, request, context):
+        """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ScoreMasked,
                     request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedResponse.SerializeToString,
+            ),
+            'ScoreWithoutNuisances': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreWithoutNuisances,
+                    request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class InferenceService:
             '/histoaudit.v1.InferenceService/ScoreMasked',
             histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedRequest.SerializeToString,
             histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreWithoutNuisances(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.InferenceService/ScoreWithoutNuisances',
+            histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.SerializeToString,
+            histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class InferenceServiceStub:
     """Scores tiles, and slides and patients by their medians."""
     ScoreMasked: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]
     """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+    ScoreWithoutNuisances: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]
+    """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -47,6 +49,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Scores tiles, and slides and patients by their medians."""
     ScoreMasked: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]  # type: ignore[assignment]
     """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+    ScoreWithoutNuisances: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]  # type: ignore[assignment]
+    """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Scores tiles with trained models. A score is a logit; higher means the positive class."""
@@ -66,5 +70,13 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreMaskedResponse], _abc.AsyncIterator[_inference_pb2.ScoreMaskedResponse]]:
         """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+
+    @_abc_1.abstractmethod
+    def ScoreWithoutNuisances(
+        self,
+        request: _inference_pb2.ScoreWithoutNuisancesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreWithoutNuisancesResponse], _abc.AsyncIterator[_inference_pb2.ScoreWithoutNuisancesResponse]]:
+        """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -69,6 +69,11 @@ class Claim(_message.Message):
     LABEL_ERROR_FIELD_NUMBER: _builtins.int
     THRESHOLDS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    NUISANCES_FIELD_NUMBER: _builtins.int
+    REGION_TRUTH_FIELD_NUMBER: _builtins.int
+    REGION_TRUTH_IS_INDEPENDENT_FIELD_NUMBER: _builtins.int
+    AGGREGATE_FIELD_NUMBER: _builtins.int
+    THRESHOLD_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Name of the task."""
     model: _builtins.str
@@ -83,6 +88,14 @@ class Claim(_message.Message):
     """Share of labels thought to be wrong."""
     seed: _builtins.int
     """Decides the permutations of the leak test."""
+    region_truth: _builtins.str
+    """The column that holds each region's own truth. Empty if there is none."""
+    region_truth_is_independent: _builtins.bool
+    """True if the labels were made without that truth, so that it can show the model's mechanism."""
+    aggregate: _builtins.str
+    """How tiles' scores become a slide's and a patient's: "median", "mean" or "max"."""
+    threshold: _builtins.float
+    """The score from which a call is positive. Unset means no sensitivity or specificity."""
     @_builtins.property
     def attributes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Columns that the model must not depend on."""
@@ -94,6 +107,10 @@ class Claim(_message.Message):
     @_builtins.property
     def thresholds(self) -> Global___Thresholds:
         """The judgements behind the verdict."""
+
+    @_builtins.property
+    def nuisances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of "stain", "background" and "ink", those whose check may convict."""
 
     def __init__(
         self,
@@ -108,12 +125,19 @@ class Claim(_message.Message):
         label_error: _builtins.float = ...,
         thresholds: Global___Thresholds | None = ...,
         seed: _builtins.int = ...,
+        nuisances: _abc.Iterable[_builtins.str] | None = ...,
+        region_truth: _builtins.str = ...,
+        region_truth_is_independent: _builtins.bool = ...,
+        aggregate: _builtins.str = ...,
+        threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["thresholds", b"thresholds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "threshold", b"threshold", "thresholds", b"thresholds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "explains", b"explains", "label_error", b"label_error", "model", b"model", "negative", b"negative", "positive", b"positive", "relies_on", b"relies_on", "seed", b"seed", "task", b"task", "thresholds", b"thresholds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "aggregate", b"aggregate", "attributes", b"attributes", "explains", b"explains", "label_error", b"label_error", "model", b"model", "negative", b"negative", "nuisances", b"nuisances", "positive", b"positive", "region_truth", b"region_truth", "region_truth_is_independent", b"region_truth_is_independent", "relies_on", b"relies_on", "seed", b"seed", "task", b"task", "threshold", b"threshold", "thresholds", b"thresholds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
+    _WhichOneofArgType__threshold: _TypeAlias = _typing.Literal["_threshold", b"_threshold"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__threshold) -> _WhichOneofReturnType__threshold | None: ...
 
 Global___Claim: _TypeAlias = Claim  # noqa: Y015
 
@@ -152,17 +176,23 @@ class AuditModelRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     CLAIM_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
-    MASKING_FIELD_NUMBER: _builtins.int
+    EDITS_FIELD_NUMBER: _builtins.int
     EXPLAINED_TILES_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
+    SLIDES_FIELD_NUMBER: _builtins.int
+    TRAINED_ON_PATIENTS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     scores: _builtins.str
     """Key of the table of labelled tile scores; see docs/formats.md."""
-    masking: _builtins.str
-    """Key of the table of masked and control scores. Empty if there are none."""
+    edits: _builtins.str
+    """Key of the table of scores of edited tiles. Empty if there are no pixels."""
     explained_tiles: _builtins.str
     """Key of a tile list with "saliency" and "mask" images. Empty if there is none."""
+    slides: _builtins.str
+    """Key of the table of slides' fingerprints and measured properties. Empty if there is none."""
+    trained_on_patients: _builtins.int
+    """How many scored patients the model was trained on. Unset means unknown, which rules out "trustworthy"."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """What is claimed."""
@@ -177,15 +207,19 @@ class AuditModelRequest(_message.Message):
         tenant: _builtins.str = ...,
         claim: Global___Claim | None = ...,
         scores: _builtins.str = ...,
-        masking: _builtins.str = ...,
+        edits: _builtins.str = ...,
         explained_tiles: _builtins.str = ...,
         missing: _abc.Iterable[Global___MissingPatients] | None = ...,
+        slides: _builtins.str = ...,
+        trained_on_patients: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "explained_tiles", b"explained_tiles", "masking", b"masking", "missing", b"missing", "scores", b"scores", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "edits", b"edits", "explained_tiles", b"explained_tiles", "missing", b"missing", "scores", b"scores", "slides", b"slides", "tenant", b"tenant", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__trained_on_patients: _TypeAlias = _typing.Literal["trained_on_patients"]  # noqa: Y015
+    _WhichOneofArgType__trained_on_patients: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__trained_on_patients) -> _WhichOneofReturnType__trained_on_patients | None: ...
 
 Global___AuditModelRequest: _TypeAlias = AuditModelRequest  # noqa: Y015
 

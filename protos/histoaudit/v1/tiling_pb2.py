@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahistoaudit/v1/tiling.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"5\n\x0bSlideSource\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03mpp\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_mpp\"x\n\x10TileSlideRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12)\n\x05slide\x18\x02 \x01(\x0b\x32\x1a.histoaudit.v1.SlideSource\x12)\n\x06recipe\x18\x03 \x01(\x0b\x32\x19.histoaudit.v1.TileRecipe\"r\n\x11TileSlideResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"U\n\x18\x46itStainReferenceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12)\n\x05slide\x18\x02 \x01(\x0b\x32\x1a.histoaudit.v1.SlideSource\"z\n\x19\x46itStainReferenceResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xcb\x01\n\rTilingService\x12P\n\tTileSlide\x12\x1f.histoaudit.v1.TileSlideRequest\x1a .histoaudit.v1.TileSlideResponse0\x01\x12h\n\x11\x46itStainReference\x12\'.histoaudit.v1.FitStainReferenceRequest\x1a(.histoaudit.v1.FitStainReferenceResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ahistoaudit/v1/tiling.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"5\n\x0bSlideSource\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03mpp\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x06\n\x04_mpp\"\x86\x01\n\x10TileSlideRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12)\n\x05slide\x18\x02 \x01(\x0b\x32\x1a.histoaudit.v1.SlideSource\x12)\n\x06recipe\x18\x03 \x01(\x0b\x32\x19.histoaudit.v1.TileRecipe\x12\x0c\n\x04mark\x18\x04 \x01(\t\"r\n\x11TileSlideResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"U\n\x18\x46itStainReferenceRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12)\n\x05slide\x18\x02 \x01(\x0b\x32\x1a.histoaudit.v1.SlideSource\"z\n\x19\x46itStainReferenceResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xcb\x01\n\rTilingService\x12P\n\tTileSlide\x12\x1f.histoaudit.v1.TileSlideRequest\x1a .histoaudit.v1.TileSlideResponse0\x01\x12h\n\x11\x46itStainReference\x12\'.histoaudit.v1.FitStainReferenceRequest\x1a(.histoaudit.v1.FitStainReferenceResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +34,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SLIDESOURCE']._serialized_start=73
   _globals['_SLIDESOURCE']._serialized_end=126
-  _globals['_TILESLIDEREQUEST']._serialized_start=128
-  _globals['_TILESLIDEREQUEST']._serialized_end=248
-  _globals['_TILESLIDERESPONSE']._serialized_start=250
-  _globals['_TILESLIDERESPONSE']._serialized_end=364
-  _globals['_FITSTAINREFERENCEREQUEST']._serialized_start=366
-  _globals['_FITSTAINREFERENCEREQUEST']._serialized_end=451
-  _globals['_FITSTAINREFERENCERESPONSE']._serialized_start=453
-  _globals['_FITSTAINREFERENCERESPONSE']._serialized_end=575
-  _globals['_TILINGSERVICE']._serialized_start=578
-  _globals['_TILINGSERVICE']._serialized_end=781
+  _globals['_TILESLIDEREQUEST']._serialized_start=129
+  _globals['_TILESLIDEREQUEST']._serialized_end=263
+  _globals['_TILESLIDERESPONSE']._serialized_start=265
+  _globals['_TILESLIDERESPONSE']._serialized_end=379
+  _globals['_FITSTAINREFERENCEREQUEST']._serialized_start=381
+  _globals['_FITSTAINREFERENCEREQUEST']._serialized_end=466
+  _globals['_FITSTAINREFERENCERESPONSE']._serialized_start=468
+  _globals['_FITSTAINREFERENCERESPONSE']._serialized_end=590
+  _globals['_TILINGSERVICE']._serialized_start=593
+  _globals['_TILINGSERVICE']._serialized_end=796
 # @@protoc_insertion_point(module_scope)

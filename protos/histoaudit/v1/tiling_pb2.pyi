@@ -54,8 +54,11 @@ class TileSlideRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     SLIDE_FIELD_NUMBER: _builtins.int
     RECIPE_FIELD_NUMBER: _builtins.int
+    MARK_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
+    mark: _builtins.str
+    """A shortcut to plant in every tile before it is filtered: "tint", "blur", "ink" or "compression"."""
     @_builtins.property
     def slide(self) -> Global___SlideSource:
         """The slide to cut."""
@@ -70,10 +73,11 @@ class TileSlideRequest(_message.Message):
         tenant: _builtins.str = ...,
         slide: Global___SlideSource | None = ...,
         recipe: _common_pb2.TileRecipe | None = ...,
+        mark: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "slide", b"slide"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe", "slide", b"slide", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "recipe", b"recipe", "slide", b"slide", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,7 +97,9 @@ class TileSlideResponse(_message.Message):
 
     @_builtins.property
     def output(self) -> _common_pb2.Output:
-        """Objects "tiles" (an image pack), "grid" (every position and its fate) and "thumbnail"."""
+        """Objects "tiles" (an image pack), "grid" (every position and its fate), "thumbnail" and "fingerprint".
+        The summary has the slide's size and its measured properties.
+        """
 
     def __init__(
         self,

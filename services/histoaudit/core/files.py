@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from histoaudit.core.errors import InputError, StoreError
 
@@ -49,15 +49,17 @@ def require_file(path: Path, limit_bytes: int | None = None) -> None:
         raise InputError(f"{path}: no such file. Check the path.", "missing_file")
     if limit_bytes is not None and path.stat().st_size > limit_bytes:
         raise InputError(
-            f"{path}: larger than the limit of {limit_bytes >> 20} MiB. Check that it is the right file.",
+            f"{path}: larger than the limit of {limit_bytes / 2**20:g} MiB. Check that it is the right file.",
             "too_large",
         )
 
 
-def read_text(path: Path, limit_bytes: int) -> str:
+@contextmanager
+def open_text(path: Path, limit_bytes: int) -> Iterator[TextIO]:
     require_file(path, limit_bytes)
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').", "not_utf8") from None
     except OSError as error:

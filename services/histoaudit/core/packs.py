@@ -55,10 +55,12 @@ def write_pack(file: BinaryIO, rows: Iterable[PackRow], schema: pa.Schema, **fac
     return pd.DataFrame({"offset": offsets, "length": lengths, "crc32": checksums}, dtype=np.int64)
 
 
-def put_pack(store: Store, rows: Iterable[PackRow], name: str, slide: str | None) -> tuple[str, pd.DataFrame]:
+def put_pack(
+    store: Store, rows: Iterable[PackRow], name: str, slide: str | None, schema: pa.Schema = PACK_SCHEMA
+) -> tuple[str, pd.DataFrame]:
     """Store a pack of x, y and image rows. Returns its key and a locator for each row."""
     with tempfile.TemporaryFile() as file:
-        locators = write_pack(file, rows, PACK_SCHEMA)
+        locators = write_pack(file, rows, schema)
         key = store.put_file(file, "parquet", slide)
     return key, locators.assign(object=key)[list(LOCATOR_FIELDS)].add_prefix(f"{name}_")
 

@@ -9,6 +9,7 @@ from histoaudit.core.schema import Schema
 Architecture = Literal["resnet18", "resnet34", "resnet50", "shufflenet_v2"]
 Encoding = Literal["jpeg", "png"]
 Stain = Literal["macenko", "none"]
+Mark = Literal["tint", "blur", "ink", "compression"]
 RANDOM_WEIGHTS = "random"
 
 

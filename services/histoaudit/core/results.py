@@ -1,21 +1,26 @@
 """The claim that is audited, and the schema of audit.json."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
-from histoaudit.core.recipes import Thresholds, TileRecipe
+from histoaudit.core.recipes import Mark, Thresholds, TileRecipe
 from histoaudit.core.schema import Schema
 
 INTERNAL = "internal"
+EXTERNAL_FOLD = -1
 KEPT = "kept"  # the status of a tile that no filter rejected
 ATTRIBUTE_COLUMN = "attribute:"  # prefix of a declared column in a table of scores
+MEASURED_COLUMN = "measured:"  # prefix of an undeclared property: measured:NAME or measured:NAME:PART
 MAX_SEED = 2**32 - 1
 
 Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]
-CheckKind = Literal["skill", "transfer", "confounder", "feature"]
+CheckKind = Literal["skill", "transfer", "confounder", "region", "feature", "nuisance"]
 CheckOutcome = Literal["pass", "fail", "undecided", "not_run"]
 Unit = Literal["tile", "patient"]
+Aggregate = Literal["median", "mean", "max"]
+Nuisance = Literal["stain", "background", "ink"]
+NUISANCES: tuple[Nuisance, ...] = get_args(Nuisance)
 
 
 class Claim(Schema):
@@ -26,6 +31,11 @@ class Claim(Schema):
     attributes: tuple[str, ...] = ()
     explains: tuple[str, ...] = ()
     relies_on: str = ""
+    nuisances: tuple[Nuisance, ...] = ()
+    region_truth: str = ""
+    region_truth_is_independent: bool = False
+    aggregate: Aggregate = "median"
+    threshold: float | None = None
     label_error: float = Field(0.0, ge=0, lt=0.5)
     thresholds: Thresholds = Thresholds()
     seed: int = Field(0, ge=0, le=MAX_SEED)
@@ -51,7 +61,9 @@ class Check(Schema):
     outcome: CheckOutcome
     reason_code: str
     detail: str
-    required: bool = True
+    remedy: str = ""
+    more_patients: int | None = None  # about how many would settle it
+    required: bool = True  # it holds back "trustworthy" unless it passes
     patients: int | None = None
     reference_auroc: float | None = None
     challenged_auroc: float | None = None
@@ -61,17 +73,35 @@ class Check(Schema):
     leak_variance_share: float | None = None
 
 
-class Performance(Schema):
-    """Metrics of the raw scores. A metric that needs an absent class is null."""
+class Metrics(Schema):
+    """Metrics of the raw scores. One that needs an absent class, or an absent threshold, is null."""
 
-    cohort: str
-    level: Literal["tile", "tile_unweighted", "slide", "patient"]
     count: int
+    positives: int
     patients: int
     auroc: Interval | None
     weighted_accuracy: Interval | None
     sensitivity: Interval | None
     specificity: Interval | None
+
+
+class Performance(Metrics):
+    cohort: str
+    level: Literal["tile", "tile_unweighted", "slide", "patient"]
+
+
+class Stratum(Metrics):
+    cohort: str
+    value: str
+
+
+class AttributeProfile(Schema):
+    """How the model does within each value of an attribute, and how the attribute would do without the model."""
+
+    attribute: str
+    auroc_alone: float | None
+    strata: list[Stratum]
+    strata_not_shown: int
 
 
 class NucleiGradient(Schema):
@@ -98,7 +128,12 @@ class Audit(Schema):
     unit: Unit
     ranked_within_fold: bool
     checks: list[Check]
+    undeclared: list[Check]
     explains: list[Check]
+    missing: list[str]
+    more_patients: int | None
+    threshold: float | None
+    attributes: list[AttributeProfile]
     performance: list[Performance]
     nuclei_gradient: NucleiGradient | None
     thresholds: Thresholds
@@ -147,16 +182,24 @@ class Sampling(Schema):
     control_draws: int = Field(5, ge=5, le=100)
 
 
-class StudyResult(Schema):
+class Result(Schema):
+    """audit.json for a table of scores."""
+
     version: str
-    synthetic: bool
     plan_sha256: str
     seed: int
+    audits: list[Audit]
+
+
+class StudyResult(Result):
+    """audit.json for a study of slides."""
+
+    synthetic: bool
+    planted: Mark | None
     folds: int
     tiles: TileRecipe
     sampling: Sampling
     slides: int
-    audits: list[Audit]
     excluded_slides: list[Exclusion]
     data: list[TaskData]
     models: list[TrainedFold]

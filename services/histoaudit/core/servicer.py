@@ -56,7 +56,7 @@ class Servicer:
                 outcome = work(Store(self._blobs, tenant or "local"), on_progress)
                 events.put(Output(manifest=outcome.key, reused=outcome.reused))
             except Exception as error:
-                events.put(_for_the_caller(error))
+                events.put(_for_the_caller(error, context.is_active()))
 
         threading.Thread(target=run, name="histoaudit-call").start()
         while isinstance(event := events.get(), Progress):
@@ -67,10 +67,10 @@ class Servicer:
         yield response_type(output=event)
 
 
-def _for_the_caller(error: Exception) -> HistoauditError:
+def _for_the_caller(error: Exception, caller_waits: bool) -> HistoauditError:
     if isinstance(error, HistoauditError):
         return error
-    if not isinstance(error, _CallEnded):
+    if caller_waits:
         # The message may hold a file name, so the log gets only the type and the frames.
         log.error("%s in a call:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return HistoauditError(f"{type(error).__name__}: {error}", "internal")

@@ -25,6 +25,10 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def encode_json(record: Schema, indent: int | None = None) -> bytes:
+    return json.dumps({"format": FORMAT, **record.model_dump(mode="json")}, indent=indent).encode()
+
+
 def check_format(found: object, key: str) -> None:
     if found != FORMAT:
         raise StoreError(
@@ -89,7 +93,7 @@ class Store:
 
     def put_json(self, record: Schema, key: str | None = None) -> str:
         """Store a record under `key`, or by default under its own digest."""
-        data = json.dumps({"format": FORMAT, **record.model_dump(mode="json")}).encode()
+        data = encode_json(record)
         if key is None:
             return self.put(data, "json")
         self._parse(key)

@@ -13,6 +13,8 @@ from histoaudit.core.stages import Product
 from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table_and_facts, put_table
 
+TILE_VARIANTS = ("tile", "ink_removed", "ink_sham")  # all three are the same image where a tile has no ink
+DONORS = ("donor", "sham_donor")
 TILE_COLUMNS = ["x", "y", *locator_columns("tile")]
 
 

@@ -5,14 +5,15 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
+import simplejpeg
 import tifffile
 
 from histoaudit.imaging.arrays import RGB
 
-COLORSPACES = {tifffile.PHOTOMETRIC.RGB: "RGB", tifffile.PHOTOMETRIC.YCBCR: "YCbCr"}
-END_OF_IMAGE = b"\xff\xd9"
+COLORSPACES = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+JFIF_MARKER = b"\xff\xe0"
+ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # all but its last byte: 0 for RGB, 1 for YCbCr
 
 
 class AperioJpegLevels:
@@ -52,11 +53,14 @@ class AperioJpegLevels:
         with self._lock:
             self._tiff.filehandle.seek(page.dataoffsets[number])
             data = self._tiff.filehandle.read(page.databytecounts[number])
-        # The decoder would pad a cut-off tile with grey and say nothing.
-        if not data.rstrip(b"\0").endswith(END_OF_IMAGE):
-            raise ValueError(f"the stored tile at ({left}, {top}) is cut short")
-        colorspace = COLORSPACES[tifffile.PHOTOMETRIC(page.photometric)]
-        return imagecodecs.jpeg8_decode(data, tables=page.jpegtables, colorspace=colorspace, outcolorspace="RGB")
+        # Aperio keeps the tables apart from the tiles, and leaves it to the TIFF tags to say RGB or YCbCr.
+        tables = (page.jpegtables or b"")[2:-2]
+        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+        if is_rgb and data[2:4] == JFIF_MARKER:  # which would overrule that
+            data = data[:2] + data[4 + int.from_bytes(data[4:6]) :]
+        stream = data[:2] + ADOBE_MARKER + bytes([not is_rgb]) + tables + data[2:]
+        # Strict, as OpenSlide is: other decoders make up pixels for damaged data and say nothing.
+        return np.asarray(simplejpeg.decode_jpeg(stream, strict=True))
 
 
 def _is_complete_jpeg(page: tifffile.TiffPage) -> bool:

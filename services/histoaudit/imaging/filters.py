@@ -13,7 +13,7 @@ MIN_CONTRAST_SHARE = 0.05  # of the grey range, between the 1st and 99th percent
 
 def rejection(tile: RGB) -> str | None:
     """Why the tile is dropped, or None if it is kept."""
-    counts = _histogram(_grey(np.ascontiguousarray(tile).reshape(-1)))
+    counts = _histogram(grey_levels(tile).ravel())
     pixels = counts.sum()
     if counts[BACKGROUND_GREY:].sum() > MAX_BACKGROUND_SHARE * pixels:
         return "background"
@@ -22,7 +22,11 @@ def rejection(tile: RGB) -> str | None:
 
 
 def tissue_mask(tile: RGB) -> Mask:
-    return _grey(np.ascontiguousarray(tile).reshape(-1)).reshape(tile.shape[:2]) < BACKGROUND_GREY
+    return grey_levels(tile) < BACKGROUND_GREY
+
+
+def grey_levels(pixels: RGB) -> NDArray[np.uint8]:
+    return _grey(np.ascontiguousarray(pixels).reshape(-1)).reshape(pixels.shape[:-1])
 
 
 @numba.njit(nogil=True, cache=True)

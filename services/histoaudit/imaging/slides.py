@@ -1,6 +1,7 @@
 """Opens whole-slide files and plain images behind one interface."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,16 @@ from histoaudit.imaging.arrays import RGB
 
 MAX_PLAIN_IMAGE_PIXELS = 80_000_000
 MAX_SLIDE_SIDE_PX = 2_000_000
+SCANNER_PROPERTIES = (
+    "openslide.vendor",
+    "aperio.ScanScope ID",
+    "tiff.Model",
+    "leica.device-model",
+    "philips.DICOM_DEVICE_SERIAL_NUMBER",
+    "dicom.ManufacturerModelName",
+    "dicom.DeviceSerialNumber",
+)
+APERIO_COMPRESSION = re.compile(r"\S+ Q=\d+")
 PLAIN_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
 PLAIN_MODES = ("RGB", "RGBA", "P", "PA", "L", "LA", "CMYK", "YCbCr")
 
@@ -25,6 +36,8 @@ class Slide(Protocol):
     height_px: int
     downsamples: tuple[float, ...]
     stated_mpp: tuple[float, float] | None  # across and down
+    scanner: str
+    compression: str
 
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
         """Pixels of one level, with unscanned areas white. Safe to call from several threads."""
@@ -51,6 +64,9 @@ class WholeSlide:
         self.downsamples = self._handle.level_downsamples
         across, down = (_number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
         self.stated_mpp = (across, down or across) if across else None
+        self.scanner = " ".join(properties[name] for name in SCANNER_PROPERTIES if name in properties)
+        stated = APERIO_COMPRESSION.search(properties.get(openslide.PROPERTY_NAME_COMMENT, ""))
+        self.compression = stated[0] if stated else "not stated"
         is_aperio = properties.get(openslide.PROPERTY_NAME_VENDOR) == "aperio"
         self._direct = AperioJpegLevels(path, self._handle.level_dimensions) if is_aperio else None
 
@@ -80,6 +96,9 @@ class PlainImage:
                 raise Image.DecompressionBombError
             if image.mode not in PLAIN_MODES:
                 raise SlideError(f"has {image.mode} pixels. Save it as 8-bit RGB.", "unreadable_slide")
+            self.scanner = "plain image"
+            steps = getattr(image, "quantization", {}).get(0)
+            self.compression = f"JPEG, mean step {np.mean(steps):.0f}" if steps else str(image.format)
             self._pixels = _on_white(image)
 
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:

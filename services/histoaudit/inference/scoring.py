@@ -1,7 +1,7 @@
-"""Tile logits, as the tiles are or with their masks filled in."""
+"""Tile logits, as the tiles are or edited."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,8 +12,11 @@ from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import RGB, Floats
 from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.imaging.codec import decode
+from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
 from histoaudit.imaging.edits import masked_and_controls
 from histoaudit.models.networks import Scorer, as_input
+
+NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "background_sham", "ink_removed", "ink_sham")
 
 
 class Ensemble:
@@ -48,14 +51,40 @@ class Ensemble:
             rng = np.random.default_rng([seed, zlib.crc32(encoded)])
             return masked_and_controls(decode(encoded), decode(masks[row]) > 0, mpp, draws, rng)
 
-        groups = self._batches(len(tiles), copies=1 + draws)
+        return self._score_edits(edit, len(tiles), 1 + draws, on_progress)
+
+    def score_without_nuisances(
+        self, images: Mapping[str, EncodedImages], normalised: bool, on_progress: OnProgress = ignore_progress
+    ) -> Floats:
+        """One row per tile, with the columns of NUISANCE_COLUMNS."""
+
+        def edit(row: int) -> RGB:
+            tile, *donors = (decode(images[name][row]) for name in ("tile", "donor", "sham_donor"))
+            restained = [with_stain_of(tile, donor, normalised) for donor in donors]
+            return np.stack(
+                [*restained, *with_flat_glass(tile), *(decode(images[name][row]) for name in NUISANCE_COLUMNS[4:])]
+            )
+
+        return self._score_edits(edit, len(images["tile"]), len(NUISANCE_COLUMNS), on_progress)
+
+    def _score_edits(self, edit: Callable[[int], RGB], count: int, copies: int, on_progress: OnProgress) -> Floats:
+        def distinct_edits(rows: range) -> tuple[RGB, list[int]]:
+            """Edits often change nothing, as on a tile without ink, so equal ones are scored once."""
+            edited = np.concatenate([edit(row) for row in rows])
+            numbers: dict[bytes, int] = {}
+            inverse = [numbers.setdefault(image.tobytes(), len(numbers)) for image in edited]
+            return edited[np.unique(inverse, return_index=True)[1]], inverse
+
+        groups = self._batches(count, copies)
         scores = []
         with ThreadPoolExecutor(self._threads, "histoaudit-edit") as pool:
-            edited = map_ahead(pool, lambda rows: np.concatenate([edit(row) for row in rows]), groups, self._threads)
-            for rows, pixels in zip(groups, edited, strict=True):
-                on_progress(rows.start, len(tiles))
-                scores += [self._score(pixels[part.start : part.stop]) for part in self._batches(len(pixels))]
-        return np.concatenate(scores).reshape(len(tiles), 1 + draws)
+            for rows, (pixels, inverse) in zip(
+                groups, map_ahead(pool, distinct_edits, groups, self._threads), strict=True
+            ):
+                on_progress(rows.start, count)
+                parts = [self._score(pixels[part.start : part.stop]) for part in self._batches(len(pixels))]
+                scores.append(np.concatenate(parts)[inverse])
+        return np.concatenate(scores).reshape(count, copies)
 
     def _batches(self, count: int, copies: int = 1) -> list[range]:
         return in_order(count, self._size_px, self._device.type == "cuda", copies)

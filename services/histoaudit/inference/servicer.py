@@ -13,8 +13,8 @@ from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tables import put_table
-from histoaudit.core.tile_lists import TileList
-from histoaudit.inference.scoring import Ensemble
+from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
+from histoaudit.inference.scoring import NUISANCE_COLUMNS, Ensemble
 from histoaudit.models.checkpoints import StoredModel
 from histoaudit.models.device import on_device
 from histoaudit.study.aggregation import patient_scores, slide_scores
@@ -23,6 +23,7 @@ from histoaudit.v1 import inference_pb2_grpc as rpc
 
 SCORING = Stage("scoring", version=1)
 MASKED_SCORING = Stage("masked_scoring", version=1)
+NUISANCE_SCORING = Stage("nuisance_scoring", version=1)
 MAX_MODELS = 100
 MAX_CONTROL_DRAWS = 100
 
@@ -65,6 +66,21 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
             return self._run(store, MASKED_SCORING, request.models, request.tiles, [], parameters, compute)
 
         return self.answer(context, request.tenant, pb.ScoreMaskedResponse, work)
+
+    def ScoreWithoutNuisances(
+        self, request: pb.ScoreWithoutNuisancesRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ScoreWithoutNuisancesResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            def compute(ensemble: Ensemble, tiles: TileList) -> Product:
+                images = {name: tiles.images(name) for name in (*TILE_VARIANTS, *DONORS)}
+                scores = ensemble.score_without_nuisances(images, tiles.recipe.stain == "macenko", on_progress)
+                return Product(
+                    {"scores": put_table(store, pd.DataFrame(scores, columns=NUISANCE_COLUMNS, dtype=float), "scores")}
+                )
+
+            return self._run(store, NUISANCE_SCORING, request.models, request.tiles, [], {}, compute)
+
+        return self.answer(context, request.tenant, pb.ScoreWithoutNuisancesResponse, work)
 
     def _run(
         self,

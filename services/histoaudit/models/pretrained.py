@@ -35,7 +35,9 @@ def imagenet_weights(architecture: str) -> bytes:
 
 def weights_from_file(architecture: str, path: Path) -> bytes:
     try:
-        if path.suffix == ".safetensors":
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # by content: a hub cache links to files without a suffix
+        if is_safetensors:
             weights = safetensors.torch.load_file(path)
         else:
             weights = torch.load(path, map_location="cpu", weights_only=True)

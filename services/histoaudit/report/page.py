@@ -1,11 +1,12 @@
 """Renders the report: one file, with no script and no outside request."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from histoaudit.core.results import KEPT, Interval, StudyResult, TaskData
+from histoaudit.core.results import KEPT, Interval, Result, StudyResult, TaskData
 from histoaudit.report.figures import Exhibits
 
 VERDICTS = {
@@ -21,6 +22,8 @@ QUESTIONS = {
     "skill": "Does it predict the label?",
     "transfer": "Does it work elsewhere?",
     "confounder": "Is it free of this shortcut?",
+    "region": "Does it find the right regions?",
+    "nuisance": "Does it ignore this artefact?",
     "feature": "Does it use the expected feature?",
 }
 STATUSES = {
@@ -36,10 +39,12 @@ LEVELS = {
     "slide": "Slides",
     "patient": "Patients",
 }
+MEASURED = {"no_sign": "no sign", "lead": "lead", "constant_here": "constant"}
 GAUGE_SHARES = (-0.25, 1.25)
 
 
-def render_report(result: StudyResult, exhibits: Sequence[Exhibits]) -> str:
+def render_report(result: Result, exhibits: Sequence[Exhibits] = ()) -> str:
+    """`exhibits` has one entry for each audit of a study, and none for a table of scores."""
     environment = Environment(
         loader=PackageLoader("histoaudit.report"),
         autoescape=True,
@@ -48,9 +53,13 @@ def render_report(result: StudyResult, exhibits: Sequence[Exhibits]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(percent=_percent, gauge=_gauge_position, count_rows=_count_rows)
-    environment.globals.update(VERDICTS=VERDICTS, QUESTIONS=QUESTIONS, STATUSES=STATUSES, LEVELS=LEVELS)
+    environment.globals.update(
+        VERDICTS=VERDICTS, QUESTIONS=QUESTIONS, STATUSES=STATUSES, LEVELS=LEVELS, MEASURED=MEASURED
+    )
     return environment.get_template("report.html").render(
-        result=result, sections=list(zip(result.audits, exhibits, strict=True))
+        result=result,
+        sections=list(itertools.zip_longest(result.audits, exhibits)),
+        has_pixels=isinstance(result, StudyResult),
     )
 
 

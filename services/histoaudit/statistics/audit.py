@@ -3,190 +3,176 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-import pandas as pd
-
-from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, Audit, Check, CheckKind, Claim, NucleiGradient
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Audit, Check, CheckKind, Claim
+from histoaudit.statistics import caveats
 from histoaudit.statistics.auroc import Scored, auroc
-from histoaudit.statistics.challenges import MAX_MISSING_SHARE, Challenge, Context, not_run
-from histoaudit.statistics.confounder import by_patient, confounder
-from histoaudit.statistics.feature import feature
+from histoaudit.statistics.challenges import Challenge, Context, Ruling, decided, not_run
+from histoaudit.statistics.confounder import confounder
+from histoaudit.statistics.evidence import Evidence
+from histoaudit.statistics.feature import feature_of
+from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copies
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
-from histoaudit.statistics.performance import performance
+from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance
+from histoaudit.statistics.performance import performance, profile
 from histoaudit.statistics.skill import skill
-from histoaudit.statistics.strata import MIN_PATIENTS, crossed, stratify
+from histoaudit.statistics.strata import Strata, crossed, stratify
 from histoaudit.statistics.transfer import NO_EXTERNAL_COHORT, transfer
-from histoaudit.statistics.units import MAX_PREVALENCE_GAP, MIN_FOLD_PATIENTS, Cohort, unit_of
+from histoaudit.statistics.undeclared import undeclared
+from histoaudit.statistics.units import Cohort, unit_of
 from histoaudit.statistics.verdict import decide
+from histoaudit.statistics.within_patient import by_patient, region_truth_of
 
-SCORE_COLUMNS = ("patient", "slide", "slide_sha256", "cohort", "fold", "label", "score")
-NEVER_TESTED = [
-    "Whether stain, ink or background drive the score: no such edit was made.",
-    "Attributes that the study does not declare, such as scanner or compression.",
-    "Whether the model localises the label, against truth that is independent of its training labels.",
-    "Near-duplicate slides: only identical files are detected.",
-]
+DESCRIPTIVE = Ruling("undecided", "descriptive", "this decides nothing")
 
 
 @dataclass(frozen=True)
-class Evidence:
-    scores: pd.DataFrame
-    masking: pd.DataFrame | None = None
-    missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort
-    nuclei_gradient: NucleiGradient | None = None
+class Checks:
+    skill: Check
+    challenges: list[Check]
+    undeclared: list[Check] = field(default_factory=list)
+    explains: list[Check] = field(default_factory=list)
 
 
 def audit(claim: Claim, evidence: Evidence) -> Audit:
-    _check_tables(claim, evidence)
-    cohorts = {str(name): tiles for name, tiles in evidence.scores.groupby("cohort")}
-    internal = Cohort(cohorts[INTERNAL], unit_of(cohorts[INTERNAL]))
-    internal = replace(internal, ranked=internal.folds_are_comparable())
+    evidence.validate(claim)
+    cohorts = _cohorts(claim, evidence)
+    internal = cohorts[INTERNAL]
     rows = internal.scored()
     reference = auroc(rows)
-    interval = proportion_interval(reference, rows.rarer_class_patients) if rows.rarer_class_patients else None
-    explains: list[Check] = []
-    if (gate := _failed_gate(evidence, rows)) or interval is None:
-        checks = _all_not_run(claim, _external_names(evidence), *(gate or ("", "")))
+    copies = find_copies(evidence.slides)
+    if gate := failed_gate(evidence, rows, copies):
+        checks = Checks(gate, _stopped_by(gate, claim, evidence))
     else:
-        shown = skill(interval, rows.patients, claim.thresholds)
-        prepared = [
-            *_transfers(evidence, cohorts, internal, reference),
-            *_confounders(claim, internal, rows, reference),
-        ]
-        context = Context(claim, shown.outcome == "pass", max(1, sum(isinstance(each, Challenge) for each in prepared)))
-        masking = None if evidence.masking is None else replace(internal, tiles=evidence.masking)
-        checks = [
-            shown,
-            *(_decided(each, context) for each in prepared),
-            feature(claim, masking, context.skill_shown),
-        ]
-        explains = [_explained(name, internal, rows, context) for name in claim.explains]
-    decision = decide(checks)
+        checks = Examination(claim, evidence, cohorts, rows, reference).run()
+    assumptions = [UNKNOWN_OVERLAP] * (evidence.trained_on_patients is None)
+    decision = decide(claim, checks.skill, [*checks.challenges, *assumptions], checks.undeclared)
+    listed = [checks.skill, *checks.challenges]
     return Audit(
-        **claim.model_dump(include={"task", "model", "positive", "negative", "thresholds"}),
+        **claim.model_dump(include={"task", "model", "positive", "negative", "thresholds", "threshold"}),
         **decision._asdict(),
         patients=rows.patients,
-        auroc=interval,
+        auroc=proportion_interval(reference, rows.rarer_class_patients) if rows.rarer_class_patients else None,
         unit=internal.unit,
         ranked_within_fold=internal.ranked,
-        checks=checks,
-        explains=explains,
+        checks=listed,
+        undeclared=checks.undeclared,
+        explains=checks.explains,
+        attributes=[profile(name, cohorts, claim.threshold) for name in (*claim.attributes, *claim.explains)],
         performance=[
             row
-            for name in sorted(cohorts, key=lambda name: name != INTERNAL)
-            for row in performance(name, cohorts[name])
+            for name, each in cohorts.items()
+            for row in performance(name, each.tiles, claim.threshold, claim.aggregate)
         ],
         nuclei_gradient=evidence.nuclei_gradient,
-        not_tested=NEVER_TESTED,
-        notes=_notes(claim, evidence, internal),
+        not_tested=caveats.not_tested(claim, evidence, [*listed, *checks.undeclared, *assumptions]),
+        notes=caveats.notes(claim, evidence, internal, copies),
     )
 
 
-def _check_tables(claim: Claim, evidence: Evidence) -> None:
-    needed = [*SCORE_COLUMNS, *(ATTRIBUTE_COLUMN + name for name in (*claim.attributes, *claim.explains))]
-    if missing := [name for name in needed if name not in evidence.scores]:
-        raise InputError(f"The table of scores has no column {', '.join(missing)}.", "missing_column")
-    if not (evidence.scores["cohort"] == INTERNAL).any():
-        raise InputError("The table of scores has no internal patient.", "no_internal_cohort")
-    for table in (evidence.scores, evidence.masking):
-        if table is not None and not np.isfinite(table.select_dtypes(float).to_numpy()).all():
-            raise InputError("A score is not a finite number.", "not_a_number")
+@dataclass(frozen=True)
+class Examination:
+    """Prepares every challenge first, since the number that can fail decides how strict each is."""
+
+    claim: Claim
+    evidence: Evidence
+    cohorts: Mapping[str, Cohort]
+    rows: Scored
+    reference: Estimate
+
+    @property
+    def internal(self) -> Cohort:
+        return self.cohorts[INTERNAL]
+
+    def run(self) -> Checks:
+        claim, evidence = self.claim, self.evidence
+        shown = skill(self.reference, self.rows.rarer_class_patients, claim.thresholds)
+        edits = None if evidence.edits is None else replace(self.internal, tiles=evidence.edits)
+        prepared = [*self._transfers(), *self._confounders()]
+        prepared += [region_truth_of(claim, self.internal)] if claim.region_truth else []
+        nuisances = self._nuisances(edits) if edits else []
+        failable = sum(isinstance(each, Challenge) for each in prepared) + sum(each.declared for each in nuisances)
+        context = Context(claim, shown.outcome == "pass", max(1, failable))
+        challenges = [decided(each, context) for each in prepared]
+        challenges += [feature_of(edits, context)] if claim.relies_on else []
+        challenges += [each.decide(context) for each in nuisances]
+        measured = (
+            []
+            if evidence.slides is None
+            else undeclared(evidence.slides, self.internal, self.rows, self.reference, context)
+        )
+        return Checks(shown, challenges, measured, [self._explained(name, context) for name in claim.explains])
+
+    def _transfers(self) -> list[Challenge | Check]:
+        prepared: list[Challenge | Check] = []
+        for name in self.evidence.external_cohorts:
+            cohort = self.cohorts.get(name)
+            # Both AUROCs must count the same thing, so mixed labels on either side mean tiles on both.
+            alike = cohort is None or cohort.unit == self.internal.unit
+            baseline = self.reference if alike else auroc(replace(self.internal, unit="tile").scored())
+            prepared.append(
+                transfer(
+                    name, baseline, cohort.scored() if cohort else None, self.evidence.missing_patients.get(name, 0)
+                )
+            )
+        return prepared or [NO_EXTERNAL_COHORT]
+
+    def _confounders(self) -> list[Challenge | Check]:
+        strata = {name: self._strata(name) for name in self.claim.attributes}
+        prepared: list[Challenge | Check] = [
+            confounder(name, self.rows, each, self.reference) for name, each in strata.items()
+        ]
+        usable = [each.subject for each in prepared if isinstance(each, Challenge)]
+        prepared += [
+            confounder(f"{name} (each value)", self.rows, each.exact, self.reference)
+            for name, each in strata.items()
+            if each.exact
+        ]
+        if len(usable) > 1:  # two partial shortcuts can add up
+            cross = confounder(
+                " x ".join(usable), self.rows, crossed([strata[name] for name in usable]), self.reference
+            )
+            prepared.append(cross if isinstance(cross, Challenge) else cross.model_copy(update={"required": False}))
+        if self.internal.unit == "tile":
+            prepared.append(by_patient(self.rows, self.reference, self.claim.label_error))
+        return prepared
+
+    def _nuisances(self, edits: Cohort) -> list[NuisanceRemoved]:
+        unedited = auroc(edits.scored())
+        return [
+            nuisance(
+                name,
+                unedited,
+                auroc(edits.scored(f"{name}_sham")),
+                auroc(edits.scored(f"{name}_removed")),
+                name in self.claim.nuisances,
+            )
+            for name in NUISANCES
+        ]
+
+    def _explained(self, name: str, context: Context) -> Check:
+        prepared = confounder(name, self.rows, self._strata(name), self.reference)
+        check = prepared.as_check(context, DESCRIPTIVE) if isinstance(prepared, Challenge) else prepared
+        return check.model_copy(update={"required": False})
+
+    def _strata(self, name: str) -> Strata:
+        return stratify(self.internal.values(self.internal.tiles[ATTRIBUTE_COLUMN + name]), self.rows)
 
 
-def _failed_gate(evidence: Evidence, rows: Scored) -> tuple[str, str] | None:
-    scores = evidence.scores
-    if split := (scores.groupby("patient")[["cohort", "fold"]].nunique() > 1).any(axis=1).sum():
-        return (
-            "leakage",
-            f"{split} patients are in more than one fold or cohort, so their scores are not held out.",
-        )
-    if shared := (scores.groupby("slide_sha256")["patient"].nunique() > 1).sum():
-        return (
-            "duplicate_slides",
-            f"Identical slide files are listed under different patients ({shared} in all); remove the copies.",
-        )
-    if rows.rarer_class_patients < MIN_PATIENTS:
-        return (
-            "too_few_patients",
-            f"The smaller class has {rows.rarer_class_patients} patients; an audit needs {MIN_PATIENTS}.",
-        )
-    missing = evidence.missing_patients.get(INTERNAL, 0)
-    if missing > MAX_MISSING_SHARE * (rows.patients + missing):
-        return (
-            "missing_scores",
-            f"{missing} of {rows.patients + missing} patients have no usable tile, "
-            f"over the {MAX_MISSING_SHARE:.0%} allowed.",
-        )
-    return None
+def _cohorts(claim: Claim, evidence: Evidence) -> dict[str, Cohort]:
+    """The internal one first."""
+    tables = {str(name): tiles for name, tiles in evidence.scores.groupby("cohort")}
+    internal = Cohort(tables[INTERNAL], unit_of(tables.pop(INTERNAL)), claim.aggregate)
+    external = {
+        name: Cohort(tiles, "tile" if internal.unit == "tile" else unit_of(tiles), claim.aggregate)
+        for name, tiles in tables.items()
+    }
+    return {INTERNAL: replace(internal, ranked=internal.folds_are_comparable()), **external}
 
 
-def _all_not_run(claim: Claim, externals: list[str], code: str, detail: str) -> list[Check]:
-    declared: list[tuple[CheckKind, str]] = [("skill", INTERNAL)]
-    declared += [("transfer", name) for name in externals]
+def _stopped_by(gate: Check, claim: Claim, evidence: Evidence) -> list[Check]:
+    declared: list[tuple[CheckKind, str]] = [("transfer", name) for name in evidence.external_cohorts]
     declared += [("confounder", name) for name in claim.attributes]
-    declared += [("feature", claim.relies_on)] if claim.relies_on else []
-    return [not_run(kind, subject, code, detail) for kind, subject in declared]
-
-
-def _external_names(evidence: Evidence) -> list[str]:
-    return sorted({*evidence.scores["cohort"].unique(), *evidence.missing_patients} - {INTERNAL})
-
-
-def _transfers(
-    evidence: Evidence, cohorts: Mapping[str, pd.DataFrame], internal: Cohort, reference: Estimate
-) -> list[Challenge | Check]:
-    prepared: list[Challenge | Check] = []
-    for name in _external_names(evidence):
-        tiles = cohorts.get(name)
-        # Both AUROCs must count the same thing, so mixed labels on either side mean tiles on both.
-        unit = "tile" if tiles is not None and unit_of(tiles) == "tile" else internal.unit
-        baseline = reference if unit == internal.unit else auroc(replace(internal, unit=unit).scored())
-        external = None if tiles is None else Cohort(tiles, unit).scored()
-        prepared.append(transfer(name, baseline, external, evidence.missing_patients.get(name, 0)))
-    return prepared or [NO_EXTERNAL_COHORT]
-
-
-def _confounders(claim: Claim, internal: Cohort, rows: Scored, reference: Estimate) -> list[Challenge | Check]:
-    strata = {name: stratify(internal.values(ATTRIBUTE_COLUMN + name), rows) for name in claim.attributes}
-    prepared = [confounder(name, rows, each) for name, each in strata.items()]
-    usable = [each.subject for each in prepared if isinstance(each, Challenge)]
-    if len(usable) > 1:  # two partial shortcuts can add up
-        cross = confounder(" x ".join(usable), rows, crossed([strata[name] for name in usable]))
-        prepared.append(cross if isinstance(cross, Challenge) else cross.model_copy(update={"required": False}))
-    if internal.unit == "tile":
-        prepared.append(by_patient(rows, reference))
-    return prepared
-
-
-def _decided(prepared: Challenge | Check, context: Context) -> Check:
-    return prepared.decide(context) if isinstance(prepared, Challenge) else prepared
-
-
-def _explained(name: str, internal: Cohort, rows: Scored, context: Context) -> Check:
-    prepared = confounder(name, rows, stratify(internal.values(ATTRIBUTE_COLUMN + name), rows))
-    if isinstance(prepared, Challenge):
-        prepared = prepared.as_check(context, ("undecided", "descriptive", "this decides nothing"))
-    return prepared.model_copy(update={"required": False})
-
-
-def _notes(claim: Claim, evidence: Evidence, internal: Cohort) -> list[str]:
-    notes = []
-    if not internal.ranked:
-        notes.append(
-            f"Scores were pooled as they are, not ranked within folds: a fold has under {MIN_FOLD_PATIENTS} "
-            f"patients, or a prevalence over {MAX_PREVALENCE_GAP:.2f} from the cohort's."
-        )
-    slides = evidence.scores[["patient", "slide", "slide_sha256"]].drop_duplicates()
-    if copies := slides.duplicated(["patient", "slide_sha256"]).sum():
-        notes.append(f"Slides that are identical to another of the same patient, and were kept: {copies}.")
-    for cohort, count in sorted(evidence.missing_patients.items()):
-        notes.append(f"Patients of cohort '{cohort}' with a label but no usable tile: {count}.")
-    for name in claim.attributes:
-        by_patient_values = internal.tiles[internal.tiles[ATTRIBUTE_COLUMN + name] != ""].groupby("patient")
-        counts = by_patient_values[ATTRIBUTE_COLUMN + name].nunique()
-        if absent := internal.tiles["patient"].nunique() - len(counts):
-            notes.append(f"Patients without '{name}', left out of its check: {absent}.")
-        if internal.unit == "patient" and (mixed := (counts > 1).sum()):
-            notes.append(f"Patients with several values of '{name}', each given that of most tiles: {mixed}.")
-    return notes
+    declared += [("region", claim.region_truth), ("feature", claim.relies_on)]
+    declared += [("nuisance", name) for name in claim.nuisances]
+    stopped = [not_run(kind, subject, gate.reason_code, gate.detail) for kind, subject in declared if subject]
+    return [NO_EXTERNAL_COHORT] * (not evidence.external_cohorts) + stopped

@@ -2,68 +2,67 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 
-from histoaudit.core.results import Check, CheckOutcome, Claim
+from histoaudit.core.results import Check
 from histoaudit.statistics.auroc import auroc
-from histoaudit.statistics.challenges import NO_SKILL, not_run
-from histoaudit.statistics.jackknife import ALPHA
+from histoaudit.statistics.challenges import NO_SKILL, Context, Ruling, not_run, shortfall
+from histoaudit.statistics.jackknife import Estimate
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort
 
 MIN_CONTROL_SKILL_KEPT = 0.5
 MIN_CONTROL_DRAWS = 5
+ALPHA_TO_PASS = 0.005  # at 0.025, over 1% of the models that ignore the feature pass
 
 
-def feature(claim: Claim, masking: Cohort | None, skill_shown: bool) -> Check:
+def feature_of(edits: Cohort | None, context: Context) -> Check:
+    subject = context.claim.relies_on
+    draws = [] if edits is None else [name for name in edits.tiles.columns if name.startswith("control_")]
+    if edits is None or len(draws) < MIN_CONTROL_DRAWS:
+        detail = f"No masks of {subject} could be made at this resolution."
+        return not_run("feature", subject, "mechanism_untested", detail, remedy=f"Tiles fine enough to show {subject}.")
+    unedited, masked, *controls = (auroc(edits.scored(name)) for name in ("score", "masked", *draws))
+    return feature(unedited, masked, controls, context)
+
+
+def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context) -> Check:
     """Never fails: a model may rest on other features that are just as valid."""
-    subject = claim.relies_on
-    if not subject:
-        return not_run(
-            "feature",
-            "",
-            "mechanism_untested",
-            "The task does not say what the model should use; add 'relies_on'.",
-        )
-    draws = [] if masking is None else [name for name in masking.tiles.columns if name.startswith("control_")]
-    if masking is None or len(draws) < MIN_CONTROL_DRAWS:
-        return not_run(
-            "feature",
-            subject,
-            "mechanism_untested",
-            f"No masks of {subject} could be made at this resolution; use finer tiles.",
-        )
-    reference, masked = auroc(masking.scored()), auroc(masking.scored("masked"))
+    subject = context.claim.relies_on
     # The mean of the draws' AUROCs. The AUROC of their mean score would average the damage away.
-    control = functools.reduce(operator.add, (auroc(masking.scored(name)) for name in draws)).scaled(1 / len(draws))
-    lost = SkillLost.paired(reference, control - masked)
-    has_skill = skill_shown and lost.skill > 0
-    outcome: CheckOutcome
+    control = functools.reduce(operator.add, controls).scaled(1 / len(controls))
+    lost = SkillLost.paired(unedited, control - masked)
+    has_skill = context.skill_shown and lost.skill > 0
+    other_evidence = "Other evidence of what the model reads, such as region truth."
+    fields = {}
     if not has_skill:
-        outcome, code, meaning = NO_SKILL
+        ruling = NO_SKILL
     elif control.value - 0.5 < MIN_CONTROL_SKILL_KEPT * lost.skill:
-        outcome, code, meaning = (
-            "not_run",
-            "control_invalid",
-            "any edit ruins this model, so the comparison says nothing",
+        ruling = Ruling(
+            "not_run", "control_invalid", "any edit ruins this model, so the comparison says nothing", other_evidence
         )
-    elif lost.share >= claim.thresholds.feature_effect and lost.is_above(0, ALPHA / 2):
-        outcome, code, meaning = "pass", "relies_on_feature", f"the model relies on {subject}"
+    elif lost.share < context.claim.thresholds.feature_effect:
+        ruling = Ruling(
+            "undecided", "mechanism_unproven", f"the model is not shown to rely on {subject}", other_evidence
+        )
+    elif lost.is_above(0, ALPHA_TO_PASS):
+        ruling = Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
     else:
-        outcome, code, meaning = (
-            "undecided",
-            "mechanism_unproven",
-            f"the model is not shown to rely on {subject}",
+        ruling = Ruling(
+            "undecided", "too_few_patients", f"it may rely on {subject}, but these patients are too few to be sure"
         )
+        fields = shortfall(lost.patients, lost.growth_to_reject(0, ALPHA_TO_PASS), f"the feature check of '{subject}'")
     return Check(
         kind="feature",
         subject=subject,
-        outcome=outcome,
-        reason_code=code,
-        detail=f"AUROC goes from {reference.value:.2f} to {masked.value:.2f} with {subject} filled in, and to "
-        f"{control.value:.2f} with the same masks displaced: {meaning}.",
-        patients=reference.patients,
-        reference_auroc=reference.value,
+        outcome=ruling.outcome,
+        reason_code=ruling.code,
+        detail=f"AUROC goes from {unedited.value:.2f} to {masked.value:.2f} with {subject} filled in, and to "
+        f"{control.value:.2f} with the same masks displaced: {ruling.meaning}.",
+        patients=unedited.patients,
+        reference_auroc=unedited.value,
         challenged_auroc=masked.value,
         control_auroc=control.value,
         skill_lost=lost.interval() if has_skill else None,
+        **{"remedy": ruling.remedy, **fields},
     )

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit, stdtrit
+from scipy.special import expit, logit, ndtri, stdtrit
 
 from histoaudit.core.results import Interval
 
 ALPHA = 0.05
+POWER = 0.8
 ROUNDING = 1e-12
 
 Values = NDArray[np.float64]
@@ -54,6 +55,11 @@ def t_quantile(patients: int, tail: float) -> float:
     return float(stdtrit(patients - 1, 1 - tail)) if patients > 1 else math.nan
 
 
+def growth_to_detect(effect: float, standard_error: float, alpha: float) -> float:
+    """How many times larger the cohort must be to show an effect of this size, four times in five."""
+    return float(((ndtri(1 - alpha) + ndtri(POWER)) * standard_error / effect) ** 2) if effect else math.inf
+
+
 def ratio(numerators: Values, denominators: Values, patients: int) -> Estimate:
     """A ratio of two sums, given each patient's part of each."""
     top, bottom = numerators.sum(), denominators.sum()
@@ -77,10 +83,10 @@ def linear_interval(estimate: Estimate) -> Interval:
     )
 
 
-def proportion_interval(estimate: Estimate, rarer_class_patients: int) -> Interval:
+def proportion_interval(estimate: Estimate, rarer_class_patients: int, tail: float = ALPHA / 2) -> Interval:
     """On the logit scale. At exactly 0 or 1 the jackknife sees no spread, so a binomial bound stands in."""
-    value, margin = estimate.value, estimate.margin
-    bound = (ALPHA / 2) ** (1 / rarer_class_patients)
+    value, margin = estimate.value, t_quantile(estimate.patients, tail) * math.sqrt(estimate.variance)
+    bound = tail ** (1 / rarer_class_patients)
     if value >= 1 - ROUNDING:
         return Interval(value=1.0, low=bound, high=1.0)
     if value <= ROUNDING:

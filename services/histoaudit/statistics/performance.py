@@ -1,52 +1,101 @@
-"""The paper's metrics on raw scores, with intervals over patients."""
+"""Metrics of the raw scores, by cohort and by stratum, with intervals over patients. They decide nothing."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.results import Interval, Performance
-from histoaudit.statistics.auroc import Scored, auroc
-from histoaudit.statistics.jackknife import Estimate, proportion_interval, ratio
-from histoaudit.statistics.units import as_scored, varies_within
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, Aggregate, AttributeProfile, Performance, Stratum
+from histoaudit.statistics.auroc import Scored, auroc, winning_pairs
+from histoaudit.statistics.jackknife import Codes, Estimate, proportion_interval, ratio, sums
+from histoaudit.statistics.strata import MISSING, stratify
+from histoaudit.statistics.units import Cohort, as_scored, varies_within
 from histoaudit.study.aggregation import patient_scores, slide_scores
 
+MAX_STRATA_SHOWN = 100
 
-def performance(cohort: str, tiles: pd.DataFrame) -> list[Performance]:
-    """Slides and patients are scored only where each has one label."""
+
+def performance(
+    cohort: str, tiles: pd.DataFrame, threshold: float | None, how: Aggregate = "median"
+) -> list[Performance]:
+    """Slides and patients are scored only where each has one label, and no level is shown under two names."""
     weighted = as_scored(tiles)
-    levels = {"tile": weighted, "tile_unweighted": replace(weighted, weight=np.ones(len(tiles)))}
+    levels = {}
+    named_slides = tiles["slide"].iloc[0] != tiles["patient"].iloc[0] or tiles["slide"].nunique() > weighted.patients
+    if len(tiles) > weighted.patients:
+        levels = {"tile": weighted, "tile_unweighted": replace(weighted, weight=np.ones(len(tiles)))}
     for level, aggregate in (("slide", slide_scores), ("patient", patient_scores)):
-        if not varies_within(tiles, level):
-            levels[level] = as_scored(aggregate(tiles).join(tiles.groupby(level)["label"].first(), on=level))
+        if (named_slides or level == "patient") and not varies_within(tiles, level):
+            levels[level] = as_scored(aggregate(tiles, how=how).join(tiles.groupby(level)["label"].first(), on=level))
     return [
-        Performance.model_validate({"cohort": cohort, "level": level, **_metrics(rows)})
+        Performance.model_validate({"cohort": cohort, "level": level, **_metrics(rows, threshold)})
         for level, rows in levels.items()
     ]
 
 
-def _metrics(rows: Scored) -> dict[str, Any]:
-    recalls = [_recall(rows.where(rows.label == label), label) for label in (True, False)]
+def profile(name: str, cohorts: Mapping[str, Cohort], threshold: float | None) -> AttributeProfile:
+    shown, hidden, alone = [], 0, None
+    for cohort_name, cohort in cohorts.items():
+        rows = cohort.raw()
+        strata = stratify(cohort.values(cohort.tiles[ATTRIBUTE_COLUMN + name]), rows)
+        known = strata.codes != MISSING
+        if cohort_name == INTERNAL:
+            alone = auroc_alone(rows.where(known), strata.codes[known])
+        sizes = np.bincount(strata.codes[known])
+        largest = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+        hidden += len(largest[MAX_STRATA_SHOWN:])
+        for code in sorted(largest[:MAX_STRATA_SHOWN]):
+            part = rows.where(strata.codes == code)
+            patient, numbers = pd.factorize(part.patient)
+            part = replace(part, patient=patient, cohort_patients=len(numbers))
+            shown.append(Stratum(cohort=cohort_name, value=strata.names[code], **_metrics(part, threshold)))
+    return AttributeProfile(attribute=name, auroc_alone=alone, strata=shown, strata_not_shown=hidden)
+
+
+def auroc_alone(rows: Scored, strata: Codes) -> float | None:
+    """The AUROC of scoring each patient by the prevalence among the others of their stratum.
+
+    Pairs from one stratum count as ties; leaving each out would otherwise rank all of them the wrong way round.
+    """
+    if not len(strata) or not rows.rarer_class_patients:
+        return None
+    cells, keys = pd.factorize((strata * rows.cohort_patients + rows.patient) * 2 + rows.label)
+    rows = Scored(
+        np.zeros(len(keys)),
+        keys % 2 == 1,
+        sums(cells, rows.weight),
+        keys // 2 % rows.cohort_patients,
+        rows.cohort_patients,
+    )
+    strata, own = keys // 2 // rows.cohort_patients, pd.factorize(keys // 2)[0]
+    positive, negative = rows.weight * rows.label, rows.weight * ~rows.label
+    others_positive, others = (sums(strata, each)[strata] - sums(own, each)[own] for each in (positive, rows.weight))
+    rows = replace(rows, score=((others_positive + 0.5) / (others + 1)).round(10))
+    between = (winning_pairs(rows, np.zeros_like(strata)).sum() - winning_pairs(rows, strata).sum()) / 2
+    return float((between + sums(strata, positive) @ sums(strata, negative) / 2) / (positive.sum() * negative.sum()))
+
+
+def _metrics(rows: Scored, threshold: float | None) -> dict[str, Any]:
+    rarer = rows.rarer_class_patients
+    recalls = [None if threshold is None else _recall(rows, label, threshold) for label in (True, False)]
     sensitivity, specificity = (recall and proportion_interval(recall, recall.patients) for recall in recalls)
-    area: Interval | None = None
-    accuracy: Interval | None = None
-    if recalls[0] and recalls[1]:
-        mean_recall = replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients)
-        area, accuracy = (proportion_interval(each, rows.rarer_class_patients) for each in (auroc(rows), mean_recall))
+    mean_recall = recalls[0] and recalls[1] and replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients)
     return {
         "count": len(rows.score),
+        "positives": int(rows.label.sum()),
         "patients": rows.patients,
-        "auroc": area,
-        "weighted_accuracy": accuracy,
+        "auroc": proportion_interval(auroc(rows), rarer) if rarer else None,
+        "weighted_accuracy": mean_recall and proportion_interval(mean_recall, rarer),
         "sensitivity": sensitivity,
         "specificity": specificity,
     }
 
 
-def _recall(rows: Scored, label: bool) -> Estimate | None:
-    """A logit of 0 or more, which is a probability of 0.5 or more, calls the positive class."""
-    if not len(rows.score):
+def _recall(rows: Scored, label: bool, threshold: float) -> Estimate | None:
+    weight = rows.weight * (rows.label == label)
+    totals = rows.by_patient(weight)
+    if not totals.any():
         return None
-    right = (rows.score >= 0) == label
-    return ratio(rows.by_patient(rows.weight * right), rows.by_patient(rows.weight), rows.patients)
+    return ratio(rows.by_patient(weight * ((rows.score >= threshold) == label)), totals, int(np.count_nonzero(totals)))

@@ -13,7 +13,8 @@ from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.codec import decode
-from histoaudit.statistics.audit import Evidence, audit
+from histoaudit.statistics.audit import audit
+from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.overlap import nuclei_gradient
 from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
@@ -32,21 +33,22 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
             claim = from_message(request.claim, Claim)
             missing = {each.cohort: each.patients for each in request.missing}
 
+            trained_on = request.trained_on_patients if request.HasField("trained_on_patients") else None
+
             def compute() -> Product:
                 evidence = Evidence(
-                    get_table(store, request.scores, "scores"),
-                    get_table(store, request.masking, "scores") if request.masking else None,
-                    missing,
-                    _overlap(store, request.explained_tiles) if request.explained_tiles else None,
+                    scores=get_table(store, request.scores, "scores"),
+                    edits=get_table(store, request.edits, "scores") if request.edits else None,
+                    slides=get_table(store, request.slides, "slide_survey") if request.slides else None,
+                    missing_patients=missing,
+                    trained_on_patients=trained_on,
+                    nuclei_gradient=_overlap(store, request.explained_tiles) if request.explained_tiles else None,
                 )
                 return Product({"audit": store.put_json(audit(claim, evidence))})
 
-            inputs = {
-                "scores": request.scores,
-                "masking": request.masking,
-                "explained": request.explained_tiles,
-            }
-            return AUDIT.run_once(store, inputs, {"claim": claim.model_dump(mode="json"), "missing": missing}, compute)
+            inputs = {name: getattr(request, name) for name in ("scores", "edits", "slides", "explained_tiles")}
+            parameters = {"claim": claim.model_dump(mode="json"), "missing": missing, "trained_on": trained_on}
+            return AUDIT.run_once(store, inputs, parameters, compute)
 
         return self.answer(context, request.tenant, pb.AuditModelResponse, work)
 

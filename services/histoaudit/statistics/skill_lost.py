@@ -6,7 +6,7 @@ from typing import Literal
 
 from histoaudit.core.recipes import Thresholds
 from histoaudit.core.results import Interval
-from histoaudit.statistics.jackknife import ALPHA, Estimate, t_quantile
+from histoaudit.statistics.jackknife import ALPHA, Estimate, growth_to_detect, t_quantile
 
 Finding = Literal["fail", "pass", "suspected", "partial", "too_few_patients"]
 
@@ -75,6 +75,16 @@ class SkillLost:
         root = math.sqrt(max(b * b - a * c, 0))
         return Interval(value=self.share, low=min((b - root) / a, self.share), high=max((b + root) / a, self.share))
 
+    def growth_to_reject(self, share: float, alpha: float) -> float:
+        return growth_to_detect(self.loss - share * self.skill, self._error(share), alpha)
+
+    def growth_to_resolve(self, width: float) -> float:
+        """How many times larger the cohort must be for the interval to be no wider than `width`."""
+        return (2 * self._margin(self.share, ALPHA / 2) / (width * self.skill)) ** 2
+
     def _margin(self, share: float, alpha: float) -> float:
+        return t_quantile(self.patients, alpha) * self._error(share)
+
+    def _error(self, share: float) -> float:
         variance = self.loss_variance - 2 * share * self.covariance + share**2 * self.skill_variance
-        return t_quantile(self.patients, alpha) * math.sqrt(max(variance, 0))  # NaN stays NaN, and rejects nothing
+        return math.sqrt(max(variance, 0))  # NaN stays NaN, and rejects nothing

@@ -1,12 +1,13 @@
 """Check T: does the skill hold in a cohort that was never trained on?"""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from histoaudit.core.results import Check
+from histoaudit.core.results import Check, CheckKind
 from histoaudit.statistics.auroc import Scored, auroc
 from histoaudit.statistics.challenges import (
     MAX_MISSING_SHARE,
-    NO_SKILL,
+    MIN_PATIENTS,
     SUSPECTED,
     UNPROVEN,
     Challenge,
@@ -15,48 +16,58 @@ from histoaudit.statistics.challenges import (
     not_run,
 )
 from histoaudit.statistics.jackknife import Estimate
-from histoaudit.statistics.skill_lost import SkillLost
-from histoaudit.statistics.strata import MIN_PATIENTS
+from histoaudit.statistics.skill_lost import Finding, SkillLost
 
+ANOTHER_COHORT = "Another external cohort, with cases as hard as the internal ones."
+RULINGS: dict[Finding, Ruling] = {
+    "pass": Ruling("pass", "transfers", "the skill holds"),
+    "fail": Ruling("fail", "does_not_transfer", "the model stops working on patients from elsewhere"),
+    "partial": Ruling("undecided", "partly_transfers", "only part of the skill transfers", ANOTHER_COHORT),
+    "suspected": SUSPECTED,
+    "too_few_patients": UNPROVEN,
+}
+STILL_USEFUL = Ruling(
+    "undecided",
+    "does_not_transfer",
+    "the skill does not transfer, though harder cases could explain that",
+    ANOTHER_COHORT,
+)
 NO_EXTERNAL_COHORT = not_run(
-    "transfer", "", "missing_input", "No external cohort was given; name one in the 'cohort' column."
+    "transfer",
+    "",
+    "missing_input",
+    "No external cohort was given, so the model was not tested elsewhere.",
+    remedy=f"An external cohort with at least {MIN_PATIENTS} patients of each class; about 60 in all is usual.",
 )
 
 
 @dataclass(frozen=True)
 class Transfer(Challenge):
-    def decide(self, context: Context) -> Check:
-        return self.as_check(context, self._ruling(context) if self.has_skill(context) else NO_SKILL)
+    kind: ClassVar[CheckKind] = "transfer"
+    both_cohorts_patients: int
 
-    def _ruling(self, context: Context) -> Ruling:
-        thresholds = context.claim.thresholds
-        match self.lost.finding(thresholds, context.failable_checks):
-            case "pass":
-                return "pass", "transfers", "the skill holds"
-            case "fail" if self.challenged_auroc < thresholds.useful_auroc:
-                return "fail", "does_not_transfer", "the model stops working on patients from elsewhere"
-            case "fail":
-                return (
-                    "undecided",
-                    "does_not_transfer",
-                    "the skill does not transfer, though harder cases could explain that",
-                )
-            case "partial":
-                return "undecided", "partly_transfers", "only part of the skill transfers"
-            case "suspected":
-                return SUSPECTED
-            case "too_few_patients":
-                return UNPROVEN
+    @property
+    def patients(self) -> int:
+        return self.both_cohorts_patients
+
+    def rule(self, finding: Finding, context: Context) -> Check:
+        still_useful = finding == "fail" and self.challenged_auroc >= context.claim.thresholds.useful_auroc
+        return self.as_check(context, STILL_USEFUL if still_useful else RULINGS[finding])
 
 
-def transfer(name: str, internal: Estimate, external: Scored | None, missing_patients: int) -> Challenge | Check:
+def transfer(name: str, internal: Estimate, external: Scored | None, missing_patients: int = 0) -> Challenge | Check:
     if external is None or external.rarer_class_patients < MIN_PATIENTS:
         count = external.rarer_class_patients if external else 0
-        detail = f"Cohort '{name}' has {count} patients in its smaller class; the check needs {MIN_PATIENTS}."
-        return not_run("transfer", name, "too_few_patients", detail)
-    if missing_patients > MAX_MISSING_SHARE * (external.patients + missing_patients):
-        detail = (
-            f"{missing_patients} patients of cohort '{name}' have no usable tile, over {MAX_MISSING_SHARE:.0%} of it."
+        return not_run(
+            "transfer",
+            name,
+            "too_few_patients",
+            f"Cohort '{name}' has {count} patients in its smaller class; the check needs {MIN_PATIENTS}.",
+            remedy=f"At least {MIN_PATIENTS - count} more patients of the smaller class in cohort '{name}'.",
+            more_patients=MIN_PATIENTS - count,
         )
-        return not_run("transfer", name, "missing_scores", detail)
-    return Transfer("transfer", name, SkillLost.between_cohorts(internal, auroc(external)), f"in cohort '{name}'")
+    if missing_patients > MAX_MISSING_SHARE * (external.patients + missing_patients):
+        detail = f"{missing_patients} patients of cohort '{name}' have no score, over {MAX_MISSING_SHARE:.0%} of it."
+        return not_run("transfer", name, "missing_scores", detail, remedy=f"The missing scores of cohort '{name}'.")
+    lost = SkillLost.between_cohorts(internal, auroc(external))
+    return Transfer(name, lost, f"in cohort '{name}'", internal.patients + external.patients)

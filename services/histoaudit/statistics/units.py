@@ -1,13 +1,14 @@
 """Turns a table of tile scores into the rows that the checks count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.results import Unit
-from histoaudit.statistics.auroc import Scored, weight_below
-from histoaudit.statistics.jackknife import Values
+from histoaudit.core.results import Aggregate, Unit
+from histoaudit.statistics.auroc import Ordering, Scored
+from histoaudit.statistics.jackknife import Values, sums
 from histoaudit.study.aggregation import patient_scores
 
 MIN_FOLD_PATIENTS = 15
@@ -19,16 +20,16 @@ def unit_of(tiles: pd.DataFrame) -> Unit:
 
 
 def varies_within(tiles: pd.DataFrame, group: str) -> bool:
-    return bool((tiles.groupby(group)["label"].nunique() > 1).any())
+    shares = tiles.groupby(group)["label"].mean()
+    return bool(((shares > 0) & (shares < 1)).any())
 
 
 def as_scored(rows: pd.DataFrame, score: Values | None = None) -> Scored:
     """Each patient weighs 1 in all. A `stands_for` column says how many tiles a sampled one represents."""
     patient, names = pd.factorize(rows["patient"])
     counts = rows["stands_for"].to_numpy(float) if "stands_for" in rows else np.ones(len(rows))
-    weight = counts / np.bincount(patient, counts)[patient]
     score = rows["score"].to_numpy(float) if score is None else score
-    return Scored(score, rows["label"].to_numpy(bool), weight, patient, len(names))
+    return Scored(score, rows["label"].to_numpy(bool), counts / sums(patient, counts)[patient], patient, len(names))
 
 
 @dataclass(frozen=True)
@@ -37,34 +38,44 @@ class Cohort:
 
     tiles: pd.DataFrame
     unit: Unit
+    aggregate: Aggregate = "median"
     ranked: bool = False
 
-    def scored(self, column: str = "score") -> Scored:
-        rows = self.tiles
-        if self.unit == "patient":
-            facts = self.tiles.groupby("patient")[["label", "fold"]].first()
-            rows = patient_scores(self.tiles, [column]).join(facts, on="patient")
-        scored = as_scored(rows, rows[column].to_numpy(float))
-        if not self.ranked:
-            return scored
-        folds = pd.factorize(rows["fold"])[0]
-        below = weight_below(scored.score, scored.weight, folds, np.argsort(scored.score))
-        # Rounded, so that ranks which tie across folds do so whatever order they were summed in.
-        return as_scored(rows, (below / np.bincount(folds, scored.weight)[folds]).round(10))
-
-    def values(self, column: str) -> "pd.Series[str]":
-        """A column's value for each row of `scored`. A patient takes the value of most of their tiles."""
+    @cached_property
+    def _units(self) -> pd.DataFrame:
         if self.unit == "tile":
-            return self.tiles[column]
-        known = self.tiles[self.tiles[column] != ""]
-        return commonest(known, ["patient"], column).reindex(sorted(self.tiles["patient"].unique()), fill_value="")
+            return self.tiles
+        scores = patient_scores(
+            self.tiles, list(self.tiles.select_dtypes(float).columns.drop("stands_for", "ignore")), self.aggregate
+        )
+        return scores.join(self.tiles.groupby("patient")[["label", "fold"]].first(), on="patient")
+
+    def raw(self, column: str = "score") -> Scored:
+        return as_scored(self._units, self._units[column].to_numpy(float))
+
+    def scored(self, column: str = "score") -> Scored:
+        rows = self.raw(column)
+        if not self.ranked:
+            return rows
+        folds = pd.factorize(self._units["fold"])[0]
+        ranks = Ordering(rows, folds).weight_below(rows.weight) / sums(folds, rows.weight)[folds]
+        # Rounded, so that ranks which tie across folds do so whatever order they were summed in.
+        return replace(rows, score=ranks.round(10))
+
+    def values(self, of_tiles: pd.Series) -> pd.Series:
+        """A value for each row of `scored`. A patient takes the value of most of their tiles."""
+        if self.unit == "tile":
+            return of_tiles
+        known = pd.DataFrame({"patient": self.tiles["patient"], "value": of_tiles})[of_tiles != ""]
+        by_patient = commonest(known, ["patient"], "value").to_dict()
+        return pd.Series([by_patient.get(patient, "") for patient in self._units["patient"]], dtype=str)
 
     def folds_are_comparable(self) -> bool:
         """Ranking within folds removes each fold model's offset, but is unfair to small or lopsided folds."""
         shares = self.tiles.groupby(["fold", "patient"])["label"].mean()
         by_fold = shares.groupby("fold")
         gap = (by_fold.mean() - shares.mean()).abs().max()
-        return bool(by_fold.size().min() >= MIN_FOLD_PATIENTS and gap <= MAX_PREVALENCE_GAP)
+        return bool(by_fold.ngroups > 1 and by_fold.size().min() >= MIN_FOLD_PATIENTS and gap <= MAX_PREVALENCE_GAP)
 
 
 def commonest(rows: pd.DataFrame, by: list[str], column: str) -> pd.Series:

@@ -1,6 +1,6 @@
 """Gives each tile of a slide its label and attributes for one task."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,36 +9,13 @@ import pandas as pd
 import shapely
 from numpy.typing import NDArray
 
-from histoaudit.study.cohort import USERS_COLUMN
-from histoaudit.study.outlines import OUTSIDE, Boxes, Outlines
+from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED, Classes
+from histoaudit.study.cohort import users_column
+from histoaudit.study.outlines import Boxes, Outlines
 from histoaudit.study.spec import LabelSpec, TaskSpec
-from histoaudit.study.text import UNKNOWN_WORDS, column_key, folded
-
-POSITIVE, NEGATIVE, UNLABELLED, OUT_OF_SCOPE = 1, 0, -1, -2
+from histoaudit.study.text import folded
 
 Labels = NDArray[np.int8]
-
-
-def users_column(name: str) -> str:
-    return USERS_COLUMN + column_key(name)
-
-
-def class_of(value: str, label: LabelSpec) -> int:
-    """Without `negative`, every known value but the positive one is negative."""
-    key = folded(value)
-    if key == folded(label.positive or "1"):
-        return POSITIVE
-    if label.negative:
-        return NEGATIVE if key == folded(label.negative) else UNLABELLED
-    return UNLABELLED if key in UNKNOWN_WORDS else NEGATIVE
-
-
-def class_names(label: LabelSpec, values: Iterable[str]) -> tuple[str, str]:
-    """The positive and the negative class, for readers. `values` is the label's column."""
-    if label.source == "annotation":
-        return str(label.positive), label.negative or OUTSIDE
-    others = {folded(value): value for value in sorted(set(values))[::-1] if class_of(value, label) == NEGATIVE}
-    return label.positive or "1", label.negative or " or ".join(sorted(others.values()))
 
 
 @dataclass(frozen=True)
@@ -56,8 +33,7 @@ class SlideTiles:
             labels = self._from_outlines(label, task.within)
         else:
             values = self._values(users_column(str(label.column)), from_regions=label.source == "regions")
-            codes, distinct = pd.factorize(values)
-            labels = np.array([class_of(value, label) for value in distinct], np.int8)[codes]
+            labels = _coded(values, task.classes)
         if task.within:
             inside = self.outlines.holds(task.within, self.boxes) if self.outlines else np.zeros(len(labels), bool)
             labels[~inside] = OUT_OF_SCOPE
@@ -65,6 +41,16 @@ class SlideTiles:
 
     def attribute(self, name: str) -> NDArray[np.object_]:
         return self._values(users_column(name), from_regions=users_column(name) not in self.row)
+
+    def truth(self, task: TaskSpec) -> dict[str, NDArray[Any]]:
+        """Each tile's `truth`, and its `region`: a row of the region table, or -1."""
+        column = users_column(str(task.region_truth))
+        truth, rows = _coded(self._values(column, from_regions=True), task.truth_classes), np.full(len(self.boxes), -1)
+        if self.regions is not None:
+            regions, tiles = self._tiles_in_regions()
+            known = _coded(self.regions[column].to_numpy(object), task.truth_classes)[regions] != UNLABELLED
+            rows[tiles[known]] = self.regions.index[regions[known]]
+        return {"truth": truth, "region": np.where(truth == UNLABELLED, -1, rows)}
 
     def regions_without_tiles(self) -> int:
         return 0 if self.regions is None else len(self.regions) - len(np.unique(self._tiles_in_regions()[0]))
@@ -103,3 +89,8 @@ class SlideTiles:
         assert self.regions is not None
         x, y, width, height = (self.regions[name].to_numpy() for name in ("x", "y", "width", "height"))
         return shapely.STRtree(self.boxes).query(shapely.box(x, y, x + width, y + height), predicate="covers")
+
+
+def _coded(values: NDArray[np.object_], classes: Classes) -> Labels:
+    codes, distinct = pd.factorize(values)
+    return np.array([classes.of(value) for value in distinct], np.int8)[codes]

@@ -7,92 +7,93 @@ from pathlib import Path
 import pandas as pd
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.recipes import Mark
 from histoaudit.core.results import INTERNAL
-from histoaudit.study.cohort import REGION_COLUMNS, SLIDE_COLUMNS, locate, regions_from, slides_from
+from histoaudit.study.classes import choose_classes
+from histoaudit.study.cohort import (
+    MEASURED_NAMES,
+    REGION_COLUMNS,
+    SLIDE_COLUMNS,
+    locate,
+    regions_from,
+    slides_from,
+    users_column,
+)
 from histoaudit.study.imagescope import read_imagescope
-from histoaudit.study.labels import NEGATIVE, POSITIVE, class_of, users_column
 from histoaudit.study.outlines import Outlines
-from histoaudit.study.spec import LabelSpec, StudySpec, read_study_file
+from histoaudit.study.spec import StudySpec, TaskSpec, read_study_file
 from histoaudit.study.tables import Table, read_table
-from histoaudit.study.text import UNKNOWN_WORDS, folded, listed
-
-MAX_LABEL_VALUES = 20
+from histoaudit.study.text import column_key, listed
 
 
 @dataclass(frozen=True)
 class Study:
     path: Path
-    spec: StudySpec
+    spec: StudySpec  # every task names its positive class
     slides: pd.DataFrame
     regions: pd.DataFrame | None
     outlines: Mapping[str, Outlines]  # by the annotation's path
+    planted: Mark | None = None
 
 
 def load_study(path: Path) -> Study:
     spec = read_study_file(path)
-    slide_table = read_table(locate(spec.slides, path), SLIDE_COLUMNS)
-    slides = slides_from(slide_table)
-    region_table = read_table(locate(spec.regions, path), REGION_COLUMNS) if spec.regions else None
-    regions = regions_from(region_table, slides) if region_table else None
+    tables = {"slides": read_table(locate(spec.slides, path), SLIDE_COLUMNS)}
+    slides, regions = slides_from(tables["slides"]), None
+    if spec.regions:
+        tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
+        regions = regions_from(tables["regions"], slides)
     outlines = {}
     if any(task.within or task.label.source == "annotation" for task in spec.tasks.values()):
-        slide_table.column("annotation")
+        tables["slides"].column("annotation")
         outlines = {name: read_imagescope(Path(name)) for name in slides["annotation"].unique() if name}
-    internal = slides[slides["cohort"] == INTERNAL]
+    study = Study(path, spec, slides, regions, outlines)
+    tasks: dict[str, TaskSpec] = {}
     for name, task in spec.tasks.items():
-        where = f"{path}, task '{name}'"
-        label = task.label
-        drawn = [task.within, label.positive, label.negative] if label.source == "annotation" else [task.within]
-        for outline_class in filter(None, drawn):
-            _require_class(where, outline_class, outlines)
-        if label.source == "slides":
-            _require_two_classes(where, label, slide_table, internal)
-        elif label.source == "regions":
-            if region_table is None or regions is None:
-                raise InputError(f"{where}: takes its label from regions. Add 'regions: FILE'.", "no_regions")
-            _require_two_classes(where, label, region_table, regions[regions["path"].isin(internal["path"])])
-        for column in (*task.attributes, *task.explains):
-            _require_column(where, column, slide_table, region_table)
-    return Study(path, spec, slides, regions, outlines)
+        try:
+            _check_names(study, task, tables)
+            variants = _with_classes(study, task, tables)
+        except InputError as error:
+            raise InputError(f"{path}, task '{name}': {error}", error.reason) from None
+        tasks |= {name if len(variants) == 1 else f"{name}: {each.label.positive}": each for each in variants}
+    return Study(path, spec.model_copy(update={"tasks": tasks}), slides, regions, outlines)
 
 
-def _require_class(where: str, name: str, outlines: Mapping[str, Outlines]) -> None:
-    if not any(drawn.find(name) for drawn in outlines.values()):
-        found = sorted({found for drawn in outlines.values() for found in drawn.areas})
-        raise InputError(
-            f"{where}: no annotation has outlines of class '{name}' (found {listed(found)}). Name one of those.",
-            "unknown_class",
-        )
-
-
-def _require_two_classes(where: str, label: LabelSpec, table: Table, internal_rows: pd.DataFrame) -> None:
-    column = str(label.column)
-    known = {folded(value) for value in table.column(column).unique()} - UNKNOWN_WORDS
-    values = sorted(internal_rows[users_column(column)].unique())
-    found = f"column '{column}' of {table.path}"
-    if label.positive is None and not known <= {"0", "1"}:
-        raise InputError(f"{where}: {found} holds {listed(values)}. Say which is 'positive'.", "no_positive")
-    if label.negative is None and len(known) > MAX_LABEL_VALUES:
-        raise InputError(
-            f"{where}: {found} holds {len(known)} different values, so it is not a class label. Choose another "
-            "column, or name the 'negative' class.",
-            "not_a_class",
-        )
-    classes = {class_of(value, label) for value in values}
-    for code, wanted in ((POSITIVE, label.positive or "1"), (NEGATIVE, label.negative or "a second class")):
-        if code not in classes:
+def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> None:
+    label = task.label
+    drawn = [task.within, label.positive, label.negative] if label.source == "annotation" else [task.within]
+    for name in filter(None, drawn):
+        if not any(each.find(name) for each in study.outlines.values()):
+            found = sorted({found for each in study.outlines.values() for found in each.areas})
             raise InputError(
-                f"{where}: the internal cohort has one class only, or none: {found} holds {listed(values)} there, "
-                f"and not {wanted}. A task needs both classes.",
-                "one_class",
+                f"no annotation has outlines of class '{name}' (found {listed(found)}). Name one of those.",
+                "unknown_class",
             )
+    if (label.source == "regions" or task.region_truth) and "regions" not in tables:
+        raise InputError("it needs a table of regions. Add 'regions: FILE'.", "no_regions")
+    for name in (*task.attributes, *task.explains):
+        in_regions = "regions" in tables and tables["regions"].has(name)
+        if in_regions and users_column(name) in study.slides:
+            sources = " and ".join(str(table.source) for table in tables.values())
+            raise InputError(f"'{name}' is a column of both {sources}. Rename one.", "ambiguous_column")
+        if not in_regions and users_column(name) not in study.slides and column_key(name) not in MEASURED_NAMES:
+            tables["slides"].column(name)
 
 
-def _require_column(where: str, name: str, slides: Table, regions: Table | None) -> None:
-    if regions is None or not regions.has(name):
-        slides.column(name)
-    elif slides.has(name):
-        raise InputError(
-            f"{where}: '{name}' is a column of both {slides.path} and {regions.path}. Rename one.",
-            "ambiguous_column",
-        )
+def _with_classes(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> list[TaskSpec]:
+    label = task.label
+    variants = [task]
+    if label.source != "annotation":
+        table, column = tables[label.source], str(label.column)
+        rows = study.regions if label.source == "regions" and study.regions is not None else study.slides
+        internal = rows["path"].isin(study.slides["path"][study.slides["cohort"] == INTERNAL])
+        where = f"column '{column}' of {table.source}"
+        variants = []
+        for classes in choose_classes(table.column(column).unique(), label.positive, label.negative, where):
+            classes.require_both(rows[users_column(column)][internal].unique(), where)
+            variants.append(task.model_copy(update={"label": label.model_copy(update={"positive": classes.positive})}))
+    if task.region_truth:
+        for variant in variants:
+            where = f"column '{task.region_truth}' of {tables['regions'].source}"
+            variant.truth_classes.require_both(tables["regions"].column(task.region_truth).unique(), where)
+    return variants

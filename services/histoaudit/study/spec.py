@@ -8,10 +8,11 @@ import yaml
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import read_text
+from histoaudit.core.files import open_text
 from histoaudit.core.recipes import Architecture, Thresholds, TileShape, TrainingRecipe
-from histoaudit.core.results import MAX_SEED, Sampling
+from histoaudit.core.results import MAX_SEED, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
+from histoaudit.study.classes import NOT_A_CLASS, Classes
 from histoaudit.study.text import column_key, folded
 
 MAX_STUDY_BYTES = 256 << 10
@@ -65,13 +66,20 @@ class LabelSpec(Schema):
     positive: Name | None = None
     negative: Name | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _classes_only(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() & {"time", "event", "duration", "censored"}:
+            raise ValueError(NOT_A_CLASS)
+        return value
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.source == "annotation" and (self.column or not self.positive):
             raise ValueError("a label from an annotation needs 'positive', the class of the outlines, and no 'column'")
         if self.source != "annotation" and not self.column:
             raise ValueError(f"a label from {self.source} needs 'column'")
-        if self.negative and folded(self.negative) == folded(self.positive or "1"):
+        if self.negative and folded(self.negative) == folded(self.positive or ""):
             raise ValueError("'positive' and 'negative' must differ")
         return self
 
@@ -82,7 +90,18 @@ class TaskSpec(Schema):
     attributes: Names = ()
     explains: Names = ()
     relies_on: Literal["nuclei"] | None = None
+    nuisances: Annotated[tuple[Nuisance, ...], BeforeValidator(_as_list)] = ()
+    region_truth: Name | None = None
     label_error: float = Field(0.0, ge=0, lt=0.5)
+
+    @property
+    def classes(self) -> Classes:
+        return Classes(str(self.label.positive), self.label.negative)
+
+    @property
+    def truth_classes(self) -> Classes:
+        """A region of any other known kind, such as wild type, lacks the positive class."""
+        return Classes(str(self.label.positive))
 
     @field_validator("relies_on", mode="before")
     @classmethod
@@ -112,7 +131,7 @@ class StudySpec(Schema):
     sampling: Sampling = Sampling()
     thresholds: Thresholds = Thresholds()
     synthetic: bool = False
-    tasks: dict[Name, TaskSpec] = Field(min_length=1, max_length=100)
+    tasks: dict[Name, TaskSpec] = Field(min_length=1, max_length=2000)
 
     @field_validator("models")
     @classmethod
@@ -140,7 +159,8 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def read_study_file(path: Path) -> StudySpec:
-    text = read_text(path, MAX_STUDY_BYTES)
+    with open_text(path, MAX_STUDY_BYTES) as file:
+        text = file.read()
     try:
         _check_limits(text)
         document = yaml.load(text, _TextLoader)

@@ -2,37 +2,46 @@
 
 import _csv
 import csv
-import io
 import itertools
-from collections.abc import Sequence
+from array import array
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import read_text
+from histoaudit.core.files import open_text, require_file
 from histoaudit.core.schema import suggest
-from histoaudit.study.text import column_key, listed, number
+from histoaudit.study.text import NUMBER, column_key, is_unknown, listed
 
-MAX_TABLE_BYTES = 256 << 20
-MAX_COLUMNS = 2000
+MAX_TABLE_BYTES = 4 << 30
+MAX_ROWS = 50_000_000
+MAX_COLUMNS = 10_000
 MAX_LINES_ABOVE_HEADER = 50
+MAX_LINE_CHARACTERS = 1 << 20
+CHUNK_ROWS = 2_000
 DELIMITERS = ",;\t"
 
 
 @dataclass(frozen=True)
 class Table:
-    path: Path
+    source: Path | str
     cells: pd.DataFrame  # columns named by `column_key`, indexed by line number
+    headings: Sequence[str]  # also of the columns that were not read
 
     def has(self, name: str) -> bool:
         return column_key(name) in self.cells.columns
 
     def column(self, name: str) -> "pd.Series[str]":
         if not self.has(name):
-            raise _missing_column(self.path, name, list(self.cells.columns))
-        return self.cells[column_key(name)]
+            raise _missing_column(self.source, name, self.headings)
+        values = self.cells[column_key(name)]
+        return values if isinstance(values.dtype, pd.StringDtype) else values.astype(str).fillna("").str.strip()
 
     def optional(self, name: str) -> "pd.Series[str]":
         return self.column(name) if self.has(name) else pd.Series("", self.cells.index, dtype=str)
@@ -43,81 +52,153 @@ class Table:
             raise self.error(first_line(blank), f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
         return values
 
-    def numbers(self, name: str, values: "pd.Series[str]") -> "pd.Series[float]":
-        """Empty cells become NaN."""
-        parsed = values.map({text: number(text) for text in values.unique()}).astype(float)
-        if (bad := parsed.isna() & (values != "")).any():
+    def numbers(self, name: str) -> "pd.Series[float]":
+        """Empty cells and placeholders such as NA become NaN."""
+        if self.has(name) and pd.api.types.is_float_dtype(typed := self.cells[column_key(name)]):
+            parsed, bad = typed.astype(float), pd.Series(False, typed.index)
+        else:
+            typed = self.column(name)
+            numeric = typed.str.fullmatch(NUMBER.pattern)
+            digits = pc.replace_substring(pa.array(typed.where(numeric)), ",", ".")
+            parsed = pd.Series(pc.cast(digits, pa.float64()).to_numpy(zero_copy_only=False), typed.index)
+            bad = ~numeric & ~typed.isin([text for text in typed[~numeric].unique()[:1000] if is_unknown(text)])
+        if (bad := bad | np.isinf(parsed)).any():
             line = first_line(bad)
-            raise self.error(line, f"'{name}' is '{values[line]}', which is not a number. Correct it.", "not_a_number")
+            raise self.error(
+                line, f"'{name}' is '{typed[line]}', which is not a finite number. Correct it.", "not_a_number"
+            )
         return parsed
 
     def error(self, line: int, message: str, reason: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {message}", reason)
+        return InputError(f"{self.source}, line {line}: {message}", reason)
 
 
 def first_line(flagged: "pd.Series[bool]") -> int:
     return int(flagged.index[flagged.to_numpy()][0])
 
 
-def read_table(path: Path, required: Sequence[str]) -> Table:
-    """The header is the first line that holds the required columns, split by comma, semicolon or tab."""
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
-        raise InputError(f"{path}: tables are read as CSV or TSV. Save it as 'CSV UTF-8'.", "unsupported_table")
-    lines = io.StringIO(read_text(path, MAX_TABLE_BYTES))
+def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | None = None) -> Table:
+    """The header is the first line that holds the required columns, split by comma, semicolon or tab.
+
+    With `wanted`, other columns than those and the required are not kept.
+    """
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise InputError(
+            f"{path}: tables are read as CSV, TSV or Parquet. Save it as 'CSV UTF-8'.", "unsupported_table"
+        )
+    keep = None if wanted is None else {column_key(name) for name in (*required, *wanted)}
+    if path.suffix.lower() == ".parquet":
+        return _read_parquet(path, required, keep)
     try:
-        header_line, delimiter, header = _find_header(path, lines, required)
-        rows = _read_rows(path, lines, delimiter, header_line, header)
+        with open_text(path, MAX_TABLE_BYTES) as file:
+            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
+            header_line, delimiter, header = _find_header(path, lines, [column_key(name) for name in required])
+            kept = {name: place for place, name in enumerate(header) if name and (keep is None or name in keep)}
+            _check_header(path, header, kept)
+            return Table(
+                path, _read_rows(path, _reader(lines, delimiter, strict=True), header_line, len(header), kept), header
+            )
     except csv.Error as error:
         raise InputError(f"{path}: is not valid CSV ({error}). Check its quotation marks.", "bad_table") from None
-    if not rows:
-        raise InputError(f"{path}: has no rows under its header. Add some.", "empty_table")
-    cells = pd.DataFrame(list(rows.values()), list(rows), header, dtype=str)
-    return Table(path, cells[[name for name in header if name]])
 
 
-def _find_header(path: Path, lines: io.StringIO, required: Sequence[str]) -> tuple[int, str, list[str]]:
+def table_from_frame(frame: pd.DataFrame, source: Path | str, required: Sequence[str]) -> Table:
+    """Rows are numbered from 1. A named index counts as a column."""
+    if frame.index.name is not None and frame.index.name not in frame.columns:
+        frame = frame.reset_index()
+    header = [column_key(str(name)) for name in frame.columns]
+    _check_header(source, header, header)
+    for name in required:
+        if column_key(name) not in header:
+            raise _missing_column(source, name, header)
+    if frame.empty:
+        raise _no_rows(source)
+    cells = frame.set_axis(header, axis=1).set_axis(pd.RangeIndex(1, len(frame) + 1))
+    text = [name for name in header if isinstance(cells[name].dtype, pd.StringDtype)]
+    return Table(source, cells.assign(**{name: cells[name].fillna("").str.strip() for name in text}), header)
+
+
+def _read_parquet(path: Path, required: Sequence[str], keep: Collection[str] | None) -> Table:
+    require_file(path, MAX_TABLE_BYTES)
+    try:
+        file = pq.ParquetFile(path)
+        if file.metadata.num_rows > MAX_ROWS:
+            raise _too_many_rows(path)
+        names = file.schema_arrow.names
+        if absent := [name for name in required if column_key(name) not in map(column_key, names)]:
+            raise _missing_column(path, absent[0], names)
+        kept = [name for name in names if keep is None or column_key(name) in keep]
+        table = table_from_frame(
+            file.read(kept).to_pandas(ignore_metadata=True, integer_object_nulls=True), path, required
+        )
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path}: is not a Parquet file ({error}). Export it again.", "bad_table") from None
+    return Table(path, table.cells, names)
+
+
+def _find_header(path: Path, lines: Iterator[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     closest: tuple[int, list[str]] = (-1, [])
     for line_number, line in enumerate(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1), start=1):
         for delimiter in DELIMITERS:
             header = [column_key(cell) for cell in next(_reader([line], delimiter, strict=False), [])]
             found = sum(name in header for name in required)
             if found == len(required):
-                _check_header(path, header)
                 return line_number, delimiter, header
             closest = max(closest, (found, header), key=lambda candidate: (candidate[0], len(candidate[1])))
     raise _missing_column(path, next(name for name in required if name not in closest[1]), closest[1])
 
 
-def _check_header(path: Path, header: list[str]) -> None:
+def _check_header(source: Path | str, header: list[str], kept: Collection[str]) -> None:
     if len(header) > MAX_COLUMNS:
-        raise InputError(f"{path}: has over {MAX_COLUMNS} columns. Keep those that the study uses.", "too_large")
-    if repeated := sorted({name for name in header if name and header.count(name) > 1}):
-        raise InputError(f"{path}: has the column {listed(repeated)} twice. Rename one.", "repeated_column")
+        raise InputError(f"{source}: has over {MAX_COLUMNS:,} columns. Keep those that are used.", "too_large")
+    names = pd.Index(header)
+    if repeated := sorted(set(names[names.duplicated()]) & set(kept)):
+        raise InputError(f"{source}: has the column {listed(repeated)} twice. Rename one.", "repeated_column")
 
 
-def _read_rows(
-    path: Path, lines: io.StringIO, delimiter: str, header_line: int, header: list[str]
-) -> dict[int, list[str]]:
-    rows = {}
-    reader = _reader(lines, delimiter, strict=True)
-    for raw in reader:
-        cells = [cell.strip() for cell in raw]
-        line = header_line + reader.line_num
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line}: has {len(cells)} cells under {len(header)} headings. "
-                f"Put quotation marks around any value that holds {delimiter!r}.",
-                "ragged_row",
-            )
-        if any(cells):
-            rows[line] = cells[: len(header)] + [""] * (len(header) - len(cells))
-    return rows
+def _read_rows(path: Path, reader: _csv.Reader, header_line: int, width: int, kept: dict[str, int]) -> pd.DataFrame:
+    def rows() -> Iterator[list[str]]:
+        for cells in reader:
+            if not (cells and (cells[0].strip() or any(map(str.strip, cells)))):
+                continue
+            if len(cells) != width:
+                if any(map(str.strip, cells[width:])):
+                    raise InputError(
+                        f"{path}, line {header_line + reader.line_num}: has {len(cells)} cells under {width} headings. "
+                        f"Put quotation marks around any value that holds {reader.dialect.delimiter!r}.",
+                        "ragged_row",
+                    )
+                cells += [""] * (width - len(cells))
+            lines.append(header_line + reader.line_num)
+            yield cells
+
+    lines = array("q")
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in kept}
+    remaining = rows()
+    while chunk := list(itertools.islice(remaining, CHUNK_ROWS)):
+        if len(lines) > MAX_ROWS:
+            raise _too_many_rows(path)
+        for name, place in kept.items():
+            chunks[name].append(pc.utf8_trim_whitespace(pa.array([cells[place] for cells in chunk], pa.large_string())))
+    if not lines:
+        raise _no_rows(path)
+    return pd.DataFrame(
+        {name: pd.array(pa.chunked_array(parts), str) for name, parts in chunks.items()}, np.array(lines), copy=False
+    )
 
 
-def _reader(lines: io.StringIO | list[str], delimiter: str, strict: bool) -> "_csv.Reader":
+def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> _csv.Reader:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _missing_column(path: Path, name: str, columns: Sequence[str]) -> InputError:
+def _missing_column(source: Path | str, name: str, columns: Sequence[str]) -> InputError:
     remedy = suggest(column_key(name), columns, "add it")
-    return InputError(f"{path}: has no column '{name}' (found {listed(columns, 20)}); {remedy}", "missing_column")
+    return InputError(f"{source}: has no column '{name}' (found {listed(columns, 20)}); {remedy}", "missing_column")
+
+
+def _no_rows(source: Path | str) -> InputError:
+    return InputError(f"{source}: has no rows under its header. Add some.", "empty_table")
+
+
+def _too_many_rows(path: Path) -> InputError:
+    return InputError(f"{path}: has over {MAX_ROWS:,} rows. Sample each patient's tiles.", "too_large")

@@ -2,37 +2,31 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
-# For labels and numbers only. As an identifier or a category, such as a site, "NA" is ordinary text.
-UNKNOWN_WORDS = frozenset(
-    {
-        "",
-        "na",
-        "n/a",
-        "#n/a",
-        "nan",
-        "null",
-        "unknown",
-        "?",
-        "--",
-        "[not available]",
-        "[not applicable]",
-        "[unknown]",
-    }
+# What R, pandas, Excel, the GDC and people write for a missing value.
+UNKNOWN = re.compile(
+    r"|na|n/a|n\.a\.?|<na>|nan|null|missing|unknown|unk|pending|indeterminate|\?+|\.|'?-+"
+    r"|not (available|applicable|reported|evaluated|tested|done|known|assessed)"
+    r"|\[(not .*|unknown|discrepancy|pending)\]|#(n/a|value!|ref!|div/0!|num!|name\?|null!)"
 )
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0+")
 
 
 def folded(text: str) -> str:
-    """Letter case and spacing do not matter, and 1.0 is 1."""
-    text = " ".join(text.split()).casefold()
+    """Letter case, spacing and how an accent is encoded do not matter, and 1.0 is 1."""
+    text = unicodedata.normalize("NFC", " ".join(text.split())).casefold()
     return whole[1] if (whole := WHOLE_WITH_DECIMALS.fullmatch(text)) else text
 
 
+def is_unknown(text: str) -> bool:
+    return UNKNOWN.fullmatch(folded(text)) is not None
+
+
 def column_key(name: str) -> str:
-    return "_".join(name.split()).casefold()
+    return unicodedata.normalize("NFC", "_".join(name.split())).casefold()
 
 
 def number(text: str) -> float | None:

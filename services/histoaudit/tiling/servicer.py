@@ -6,28 +6,33 @@ from pathlib import Path
 
 import grpc
 import pandas as pd
+import pyarrow as pa
 
+from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_message
-from histoaudit.core.packs import PackRow, put_pack
+from histoaudit.core.packs import PACK_SCHEMA, PackRow, locator_columns, put_pack
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.results import KEPT
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tables import put_table
+from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.imaging.codec import encode
+from histoaudit.imaging.marks import MARKS
 from histoaudit.imaging.slides import open_slide
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import pixel_size, plan_grid
 from histoaudit.tiling.sources import allowed_path, slide_digest
 from histoaudit.tiling.stain_reference import fit_reference
+from histoaudit.tiling.survey import SlideSurvey, fingerprint
 from histoaudit.v1 import tiling_pb2 as pb
 from histoaudit.v1 import tiling_pb2_grpc as rpc
 
 TILING = Stage("tiling", version=1)
 STAIN_REFERENCE = Stage("stain_reference", version=1)
+TILE_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("variant", pa.string()))
 PROGRESS_EVERY_TILES = 64
 
 
@@ -42,17 +47,22 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
 
     def TileSlide(self, request: pb.TileSlideRequest, context: grpc.ServicerContext) -> Iterator[pb.TileSlideResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
+            if request.mark and request.mark not in MARKS:
+                raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value")
             recipe = from_message(request.recipe, TileRecipe)
             path = allowed_path(request.slide.path, self._roots)
             mpp = request.slide.mpp if request.slide.HasField("mpp") else None
             digest = slide_digest(store, path)
-            return TILING.run_once(
-                store,
-                {"slide": digest},
-                {"recipe": recipe.model_dump(mode="json"), "slide_mpp": mpp},
-                lambda: self._tile(store, path, digest, mpp, recipe, on_progress),
-                slide=digest,
-            )
+
+            def compute() -> Product:
+                with open_slide(path) as slide:
+                    grid = plan_grid(slide, pixel_size(slide, mpp), recipe.size_px, recipe.mpp)
+                    return self._tile(
+                        store, digest, Cutter(slide, grid, recipe, request.mark, for_audit=True), on_progress
+                    )
+
+            parameters = {"recipe": recipe.model_dump(mode="json"), "slide_mpp": mpp, "mark": request.mark}
+            return TILING.run_once(store, {"slide": digest}, parameters, compute, slide=digest)
 
         return self.answer(context, request.tenant, pb.TileSlideResponse, work)
 
@@ -71,43 +81,42 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
 
         return self.answer(context, request.tenant, pb.FitStainReferenceResponse, work)
 
-    def _tile(
-        self,
-        store: Store,
-        path: Path,
-        digest: str,
-        mpp: float | None,
-        recipe: TileRecipe,
-        on_progress: OnProgress,
-    ) -> Product:
+    def _tile(self, store: Store, digest: str, cutter: Cutter, on_progress: OnProgress) -> Product:
+        grid, survey = cutter.grid, SlideSurvey()
         positions: list[tuple[int, int, str]] = []
+        pack_rows: list[tuple[int, ...]] = []  # for each position, the row of each variant; -1 if rejected
 
-        def kept_tiles() -> Iterator[PackRow]:
+        def images() -> Iterator[PackRow]:
+            written = 0
             for tile in cutter.tiles(self._pool, self.settings.threads):
                 if len(positions) % PROGRESS_EVERY_TILES == 0:
                     on_progress(len(positions), grid.columns * grid.rows)
+                variants = () if tile.image is None else (tile.image, *tile.ink_edits)
                 positions.append((tile.x_level0, tile.y_level0, tile.status))
-                if tile.image is not None:
-                    yield {"x": tile.x_level0, "y": tile.y_level0, "image": tile.image}
+                pack_rows.append(
+                    tuple(written + i * bool(tile.ink_edits) if variants else -1 for i in range(len(TILE_VARIANTS)))
+                )
+                survey.tiles += [tile.survey] if tile.survey else []
+                written += len(variants)
+                for name, image in zip(TILE_VARIANTS, variants, strict=False):
+                    yield {"x": tile.x_level0, "y": tile.y_level0, "image": image, "variant": name}
 
-        with open_slide(path) as slide:
-            grid = plan_grid(slide, pixel_size(slide, mpp), recipe.size_px, recipe.mpp)
-            cutter = Cutter(slide, grid, recipe)
-            pack, locators = put_pack(store, kept_tiles(), "tile", digest)
+        pack, located = put_pack(store, images(), "tile", digest, TILE_PACK_SCHEMA)
         table = pd.DataFrame(positions, columns=["x", "y", "status"])
-        located = locators.drop(columns="tile_object").set_axis(table.index[table["status"] == KEPT])
-        table = table.join(located.reindex(table.index, fill_value=0))
+        for name, rows in zip(TILE_VARIANTS, zip(*pack_rows, strict=True), strict=True):
+            table[locator_columns(name)[1:]] = (
+                located.drop(columns="tile_object").reindex(rows, fill_value=0).to_numpy()
+            )
         objects = {
             "tiles": pack,
             "grid": put_table(store, table, "tile_grid", digest),
             "thumbnail": store.put(encode(cutter.thumbnail, "jpeg"), "jpg", digest),
+            "fingerprint": store.put(fingerprint(cutter.slide, cutter.thumbnail), "grey", digest),
         }
         summary = {
-            "width_px": slide.width_px,
-            "height_px": slide.height_px,
-            "slide_mpp": grid.slide_mpp,
-            "side_level0_px": grid.side_level0_px,
-            "columns": grid.columns,
-            "rows": grid.rows,
+            "width_px": cutter.slide.width_px,
+            "height_px": cutter.slide.height_px,
+            **{name: getattr(grid, name) for name in ("slide_mpp", "side_level0_px", "columns", "rows")},
+            "measures": survey.measures(cutter.slide, grid, cutter.recipe),
         }
         return Product(objects, summary)

@@ -1,0 +1,158 @@
+"""Audits a table of scores, with no pixels, server or store."""
+
+import os
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.results import INTERNAL, MEASURED_COLUMN, Aggregate, Audit, Claim, Result
+from histoaudit.core.schema import validate
+from histoaudit.core.store import digest_of, encode_json
+from histoaudit.core.tables import encode_table
+from histoaudit.statistics.audit import audit
+from histoaudit.statistics.evidence import Evidence
+from histoaudit.statistics.units import unit_of
+from histoaudit.study.barcodes import site_of
+from histoaudit.study.columns import patients_in
+from histoaudit.study.score_tables import Clinical, Columns, ScoreTable, Source, load_scores, open_table
+from histoaudit.study.text import column_key, folded
+
+TableLike = str | os.PathLike[str] | pd.DataFrame
+
+
+def audit_scores(
+    table: TableLike,
+    *,
+    patient: str,
+    label: str,
+    score: str,
+    attributes: Sequence[str] = (),
+    explains: Sequence[str] = (),
+    positive: object = None,
+    negative: object = None,
+    slide: str | None = None,
+    fold: str | None = None,
+    cohort: str | None = None,
+    region: str | None = None,
+    region_truth: str | None = None,
+    join: TableLike | None = None,
+    join_on: str | None = None,
+    external: TableLike | Sequence[TableLike] | Mapping[str, TableLike] = (),
+    trained_on: TableLike | None = None,
+    label_error: float = 0.0,
+    lower_is_positive: bool = False,
+    aggregate: Aggregate = "median",
+    threshold: float | None = None,
+    thresholds: Mapping[str, float] | None = None,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+) -> Audit:
+    """Audit scores of patients, slides, regions or tiles. docs/scores.md explains each argument.
+
+    With `out`, the report, audit.json and scores.parquet are written to that folder.
+    """
+    attributes, explains = ([names] if isinstance(names, str) else list(names) for names in (attributes, explains))
+    if len({column_key(name) for name in attributes + explains}) < len(attributes + explains):
+        raise InputError("Name each column once, as either an attribute or an explanation.", "invalid_value")
+    if region and not region_truth:
+        raise InputError("A region column only groups rows for region truth. Name that column too.", "invalid_value")
+    columns = Columns(patient, label, score, slide, fold, cohort, region, region_truth, attributes + explains)
+    if out is not None:
+        _protect_inputs(Path(out), [table, join, trained_on, *_externals(external).values()])
+    clinical = None if join is None else Clinical(_source(join), join_on or patient, columns.joinable)
+    named = [None if value is None else str(value) for value in (positive, negative)]
+    loaded = load_scores(_source(table), _externals(external), clinical, columns, *named)
+    sign = -1 if lower_is_positive else 1
+    declared: dict[str, Any] = {
+        "task": label,
+        "model": score,
+        "positive": loaded.classes[0],
+        "negative": loaded.classes[1],
+        "attributes": attributes,
+        "explains": explains,
+        "region_truth": region_truth or "",
+        "region_truth_is_independent": bool(region_truth) and unit_of(loaded.scores) == "patient",
+        "label_error": label_error,
+        "aggregate": aggregate,
+        "threshold": None if threshold is None else sign * threshold,
+        "thresholds": thresholds or {},
+        "seed": seed,
+    }
+    claim = validate(Claim, declared, "The options")
+    evidence = Evidence(
+        loaded.scores.assign(score=-loaded.scores["score"]) if lower_is_positive else loaded.scores,
+        slides=None if "site" in map(column_key, attributes + explains) else _sites(loaded),
+        missing_patients=loaded.missing_patients,
+        missing_score_share=loaded.missing_score_share,
+        trained_on_patients=_overlap(loaded, trained_on, patient, has_folds=fold is not None),
+    )
+    found = audit(claim, evidence)
+    notes = ["As declared, a lower score means the positive class."] * lower_is_positive + loaded.notes + found.notes
+    found = found.model_copy(update={"notes": notes, "threshold": threshold})
+    if out is not None:
+        _write(Path(out), claim, found, loaded, lower_is_positive)
+    return found
+
+
+def _source(table: TableLike) -> Source:
+    return table if isinstance(table, pd.DataFrame) else Path(table)
+
+
+def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike]) -> dict[str, Source]:
+    """Each is named by its key or its file."""
+    if isinstance(given, str | os.PathLike | pd.DataFrame):
+        given = [given]
+    pairs = (
+        list(given.items())
+        if isinstance(given, Mapping)
+        else [
+            (f"external {i}" if isinstance(each, pd.DataFrame) else Path(each).stem, each)
+            for i, each in enumerate(given, start=1)
+        ]
+    )
+    if len({INTERNAL, *(name for name, _ in pairs)}) <= len(pairs):
+        raise InputError(f"External tables need different file names, and none called '{INTERNAL}'.", "invalid_value")
+    return {name: _source(each) for name, each in pairs}
+
+
+def _protect_inputs(out: Path, inputs: Sequence[TableLike | None]) -> None:
+    written = (out / "scores.parquet").resolve()
+    if any(isinstance(each, str | os.PathLike) and Path(each).resolve() == written for each in inputs):
+        raise InputError(
+            f"{written}: is an input, and would be overwritten. Choose another output folder.", "bad_output"
+        )
+
+
+def _sites(loaded: ScoreTable) -> pd.DataFrame | None:
+    """TCGA barcodes give the site away, so it is measured even when nobody declared it."""
+    slides = (
+        loaded.scores.groupby(["slide", "patient"]).size().reset_index(name="rows")[["slide", "patient"]].astype(str)
+    )
+    sites = slides["patient"].map(site_of)
+    return slides.assign(**{f"{MEASURED_COLUMN}site": sites}) if sites.any() else None
+
+
+def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str, has_folds: bool) -> int | None:
+    """With folds, each internal patient trained the other folds' models, so only external ones can overlap."""
+    if trained_on is None:
+        return 0 if has_folds else None
+    trained = patients_in(open_table(_source(trained_on), "table of training patients", [patient]), patient)
+    held_out = loaded.scores["patient"][loaded.scores["cohort"] != INTERNAL] if has_folds else loaded.scores["patient"]
+    return len({folded(name) for name in trained.unique()} & {folded(name) for name in held_out.unique()})
+
+
+def _write(out: Path, claim: Claim, found: Audit, loaded: ScoreTable, lower_is_positive: bool) -> None:
+    from histoaudit.report.page import render_report
+
+    plan = digest_of({**claim.model_dump(mode="json"), "lower_is_positive": lower_is_positive})
+    result = Result(version=version("histoaudit"), plan_sha256=plan, seed=claim.seed, audits=[found])
+    scores = loaded.scores.drop(columns="region", errors="ignore").astype({"label": "int8"})
+    make_output_folder(out)
+    write_atomically(out / "scores.parquet", encode_table(scores, "scores"))
+    write_atomically(out / "report.html", render_report(result).encode())
+    write_atomically(out / "audit.json", encode_json(result, indent=2))

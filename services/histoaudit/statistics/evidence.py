@@ -1,0 +1,54 @@
+"""What an audit is given. docs/formats.md lists the tables' columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Claim, NucleiGradient
+
+SCORE_COLUMNS = ("patient", "slide", "cohort", "fold", "label", "score")
+EDIT_COLUMNS = (
+    "patient",
+    "slide",
+    "fold",
+    "label",
+    "score",
+    *(f"{name}_{arm}" for name in NUISANCES for arm in ("removed", "sham")),
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    scores: pd.DataFrame
+    edits: pd.DataFrame | None = None  # None where there are no pixels
+    slides: pd.DataFrame | None = None
+    missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort
+    missing_score_share: float = 0.0  # of the labelled rows
+    trained_on_patients: int | None = None  # of those scored; None if unknown
+    nuclei_gradient: NucleiGradient | None = None
+
+    @property
+    def external_cohorts(self) -> list[str]:
+        return sorted({*self.scores["cohort"].unique(), *self.missing_patients} - {INTERNAL})
+
+    def validate(self, claim: Claim) -> None:
+        declared = [ATTRIBUTE_COLUMN + name for name in (*claim.attributes, *claim.explains)]
+        _require(
+            self.scores, [*SCORE_COLUMNS, *declared, *(["region", "truth"] if claim.region_truth else [])], "scores"
+        )
+        if self.edits is not None:
+            _require(self.edits, list(EDIT_COLUMNS), "edited scores")
+        if self.slides is not None:
+            _require(self.slides, ["slide", "patient"], "slides")
+        if not (self.scores["cohort"] == INTERNAL).any():
+            raise InputError("The table of scores has no internal patient.", "no_internal_cohort")
+
+
+def _require(table: pd.DataFrame, columns: list[str], name: str) -> None:
+    if missing := [column for column in columns if column not in table]:
+        raise InputError(f"The table of {name} has no column {', '.join(missing)}.", "missing_column")
+    if not np.isfinite(table.select_dtypes(float).to_numpy()).all():
+        raise InputError(f"The table of {name} has a score that is not a finite number.", "not_a_number")

@@ -1,0 +1,83 @@
+"""What stops a whole audit: scores that were not held out, or too few of them."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from histoaudit.core.results import INTERNAL, Check
+from histoaudit.statistics.auroc import Scored
+from histoaudit.statistics.challenges import MAX_MISSING_SHARE, MIN_PATIENTS, not_run
+from histoaudit.statistics.duplicates import near_duplicates
+from histoaudit.statistics.evidence import Evidence
+
+MAX_PAIRS_NAMED = 20
+UNKNOWN_OVERLAP = not_run(
+    "skill",
+    "training patients",
+    "unknown_training_overlap",
+    "It is assumed, but not known, that the model was trained on none of these patients.",
+    remedy="The list of training patients, or each patient's cross-validation fold.",
+)
+
+
+@dataclass(frozen=True)
+class Copies:
+    across_patients: list[tuple[str, str]]
+    within_patients: int
+
+
+def find_copies(slides: pd.DataFrame | None) -> Copies:
+    if slides is None or "fingerprint" not in slides:
+        return Copies([], 0)
+    names, patients = slides["slide"].tolist(), slides["patient"].tolist()
+    # Identical files first: a slide with more copies than there are candidates could otherwise hide one.
+    first_alike = pd.Series(range(len(slides))).groupby(slides["fingerprint"].to_numpy()).transform("min")
+    distinct = first_alike.unique().tolist()
+    pairs = [(first, copy) for copy, first in enumerate(first_alike) if first != copy]
+    pairs += [(distinct[a], distinct[b]) for a, b in near_duplicates(slides["fingerprint"].iloc[distinct].tolist())]
+    across = [(names[a], names[b]) for a, b in pairs if patients[a] != patients[b]]
+    return Copies(across, len(pairs) - len(across))
+
+
+def failed_gate(evidence: Evidence, rows: Scored, copies: Copies) -> Check | None:
+    """The skill check, not run, if a gate fails."""
+
+    def failed(code: str, detail: str, remedy: str, more_patients: int | None = None) -> Check:
+        return not_run("skill", INTERNAL, code, detail, remedy=remedy, more_patients=more_patients)
+
+    held_out = "Scores from a model that never saw the patient."
+    if evidence.trained_on_patients:
+        return failed(
+            "leakage",
+            f"The model was trained on {evidence.trained_on_patients} of the patients that it is tested on.",
+            held_out,
+        )
+    places = evidence.scores.groupby(["patient", "cohort", "fold"]).size().groupby("patient").size()
+    if split := (places > 1).sum():
+        return failed(
+            "leakage",
+            f"{split} patients are in more than one fold or cohort, so their scores are not held out.",
+            held_out,
+        )
+    if pairs := copies.across_patients:
+        named = "; ".join(f"{first} and {second}" for first, second in pairs[:MAX_PAIRS_NAMED])
+        detail = f"Different patients share the same tissue (pairs of slides: {len(pairs)}), so it is not held out."
+        return failed(
+            "duplicate_slides", detail, f"One patient for each of these pairs, or only one of the two: {named}."
+        )
+    if (count := rows.rarer_class_patients) < MIN_PATIENTS:
+        remedy = f"At least {MIN_PATIENTS - count} more patients of the smaller class; about 180 in all is usual."
+        return failed(
+            "too_few_patients",
+            f"The smaller class has {count} patients; an audit needs {MIN_PATIENTS}.",
+            remedy,
+            MIN_PATIENTS - count,
+        )
+    missing = evidence.missing_patients.get(INTERNAL, 0)
+    if (share := max(missing / (rows.patients + missing), evidence.missing_score_share)) > MAX_MISSING_SHARE + 1e-9:
+        return failed(
+            "missing_scores",
+            f"{share:.0%} of the scores are missing; an audit allows {MAX_MISSING_SHARE:.0%}.",
+            "The missing scores.",
+        )
+    return None

@@ -1,0 +1,59 @@
+"""Check N: does the skill survive when stain colour, background or ink no longer says anything about the label?"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from histoaudit.core.results import Check, CheckKind, Nuisance
+from histoaudit.statistics.challenges import SUSPECTED, UNPROVEN, Challenge, Context, Ruling
+from histoaudit.statistics.feature import MIN_CONTROL_SKILL_KEPT
+from histoaudit.statistics.jackknife import Estimate
+from histoaudit.statistics.skill_lost import Finding, SkillLost
+
+SETTINGS: dict[Nuisance, str] = {
+    "stain": "when tiles take the stain colours of a random patient instead of one of their own class",
+    "background": "when the glass is painted a neutral colour instead of its own",
+    "ink": "when ink is painted out instead of as much tissue elsewhere",
+}
+EDIT_RUINS_MODEL = Ruling(
+    "not_run",
+    "control_invalid",
+    "even the sham edit ruins this model, so the comparison says nothing",
+    "A model that withstands small changes of colour.",
+)
+
+
+@dataclass(frozen=True)
+class NuisanceRemoved(Challenge):
+    """The reference is the sham's AUROC, so harm that any such edit does is not counted."""
+
+    kind: ClassVar[CheckKind] = "nuisance"
+    unedited_auroc: float
+    declared: bool
+
+    def decide(self, context: Context) -> Check:
+        if context.skill_shown and self.lost.skill <= MIN_CONTROL_SKILL_KEPT * (self.unedited_auroc - 0.5):
+            return self.as_check(context, EDIT_RUINS_MODEL)
+        return super().decide(context)
+
+    def rule(self, finding: Finding, context: Context) -> Check:
+        retrain = f"A model that does not read the {self.subject}; more patients will not settle this."
+        reads = f"the model reads the {self.subject}"
+        undeclared = f"{reads}, which cannot convict it because the study does not list it under 'nuisances'"
+        rulings: dict[Finding, Ruling] = {
+            "pass": Ruling("pass", "ignores_nuisance", "the skill holds"),
+            "fail": Ruling("fail", "reads_nuisance", reads)
+            if self.declared
+            else Ruling("undecided", "suspected", undeclared, retrain),
+            "partial": Ruling(
+                "undecided", "partly_confounded", f"part of the skill comes from the {self.subject}", retrain
+            ),
+            "suspected": SUSPECTED,
+            "too_few_patients": UNPROVEN,
+        }
+        # Stain must always pass. The others, unless declared, hold back a verdict only when they look like a shortcut.
+        required = self.declared or self.subject == "stain" or finding in ("fail", "suspected")
+        return self.as_check(context, rulings[finding], required=required)
+
+
+def nuisance(name: Nuisance, unedited: Estimate, sham: Estimate, removed: Estimate, declared: bool) -> NuisanceRemoved:
+    return NuisanceRemoved(name, SkillLost.paired(sham, sham - removed), SETTINGS[name], unedited.value, declared)
