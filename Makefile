@@ -49,6 +49,7 @@ $(TOOLS):
 
 bench: install
 	$(BIN)/python -m benchmarks.hot_loops
+	$(BIN)/python -m benchmarks.score_tables
 
 calibrate: calibrate-scores calibrate-pixels
 

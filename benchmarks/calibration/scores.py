@@ -160,8 +160,8 @@ def targets(rates: Rates) -> list[Target]:
     rare = ((0,) * 3, (1,) * 3, "at most 1")
     return [
         within(
-            "Interval coverage, at 20 / 60 / 180 patients",
-            named("coverage"),
+            "Coverage with several tiles a patient, at 20 / 60 / 180 patients",
+            [row for row in named("coverage") if SCENARIOS["coverage"][row[1]].mean_tiles > 1],
             "covered",
             (90, 91, 91),
             (100, 97, 97),

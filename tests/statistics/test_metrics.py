@@ -74,6 +74,16 @@ def test_a_one_class_cohort_has_sensitivity_alone():
     assert 0 < row.sensitivity.low < row.sensitivity.value
 
 
+def test_a_perfect_sensitivity_of_two_patients_leaves_accuracy_unsure():
+    patients = pd.DataFrame(
+        {"patient": range(80), "slide": range(80), "label": np.arange(80) < 2, "score": np.linspace(1, -1, 80)}
+    )
+
+    (row,) = performance("internal", patients, 0.9)
+
+    assert row.weighted_accuracy.low < 0.6 < 0.95 < row.weighted_accuracy.value
+
+
 def test_intervals_cover_the_truth_when_a_patients_tiles_are_alike():
     rng, shift = np.random.default_rng(0), 2**0.5 * stats.norm.ppf(0.7)
     covered = []

@@ -57,7 +57,9 @@ class Confounder(Challenge):
             case "pass":
                 return Ruling("pass", "not_confounded", "the skill holds")
             case "partial":
-                return Ruling("undecided", "partly_confounded", f"part of the skill comes from {self.subject}", retrain)
+                return Ruling(
+                    "undecided", "partly_confounded", f"part of the skill seems to come from {self.subject}", retrain
+                )
             case "too_few_patients":
                 return UNPROVEN
 

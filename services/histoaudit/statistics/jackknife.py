@@ -1,7 +1,7 @@
 """Estimates that know their value without each patient, and the intervals that follow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,17 @@ class Estimate:
     @property
     def margin(self) -> float:
         """Half the width of the 95% interval. NaN if there is none."""
-        return t_quantile(self.patients, ALPHA / 2) * math.sqrt(self.variance)
+        return self.margin_at(ALPHA / 2)
+
+    def margin_at(self, tail: float) -> float:
+        """With fewer degrees of freedom (Satterthwaite's) where a few patients make most of the variance."""
+        squares = (self.without_patient - self.without_patient.mean()) ** 2
+        spread = np.sum((squares - squares.mean()) ** 2)
+        freedom = 2 * squares.sum() ** 2 / spread if spread > 0 else math.inf
+        return t_quantile(min(self.patients, 1 + freedom), tail) * math.sqrt(self.variance)
 
 
-def t_quantile(patients: int, tail: float) -> float:
+def t_quantile(patients: float, tail: float) -> float:
     return float(stdtrit(patients - 1, 1 - tail)) if patients > 1 else math.nan
 
 
@@ -85,7 +92,8 @@ def linear_interval(estimate: Estimate) -> Interval:
 
 def proportion_interval(estimate: Estimate, rarer_class_patients: int, tail: float = ALPHA / 2) -> Interval:
     """On the logit scale. At exactly 0 or 1 the jackknife sees no spread, so a binomial bound stands in."""
-    value, margin = estimate.value, t_quantile(estimate.patients, tail) * math.sqrt(estimate.variance)
+    value = estimate.value
+    margin = replace(estimate, patients=min(estimate.patients, 2 * rarer_class_patients)).margin_at(tail)
     bound = tail ** (1 / rarer_class_patients)
     if value >= 1 - ROUNDING:
         return Interval(value=1.0, low=bound, high=1.0)

@@ -45,7 +45,7 @@ class NuisanceRemoved(Challenge):
             if self.declared
             else Ruling("undecided", "suspected", undeclared, retrain),
             "partial": Ruling(
-                "undecided", "partly_confounded", f"part of the skill comes from the {self.subject}", retrain
+                "undecided", "partly_confounded", f"part of the skill seems to come from the {self.subject}", retrain
             ),
             "suspected": SUSPECTED,
             "too_few_patients": UNPROVEN,

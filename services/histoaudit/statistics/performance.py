@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, Aggregate, AttributeProfile, Performance, Stratum
+from histoaudit.core.results import (
+    ATTRIBUTE_COLUMN,
+    INTERNAL,
+    Aggregate,
+    AttributeProfile,
+    Interval,
+    Performance,
+    Stratum,
+)
 from histoaudit.statistics.auroc import Scored, auroc, winning_pairs
 from histoaudit.statistics.jackknife import Codes, Estimate, proportion_interval, ratio, sums
 from histoaudit.statistics.strata import MISSING, stratify
@@ -81,13 +89,17 @@ def _metrics(rows: Scored, threshold: float | None) -> dict[str, Any]:
     rarer = rows.rarer_class_patients
     recalls = [None if threshold is None else _recall(rows, label, threshold) for label in (True, False)]
     sensitivity, specificity = (recall and proportion_interval(recall, recall.patients) for recall in recalls)
-    mean_recall = recalls[0] and recalls[1] and replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients)
+    accuracy = None
+    if recalls[0] and recalls[1] and sensitivity and specificity:
+        accuracy = proportion_interval(replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients), rarer)
+        if {sensitivity.value, specificity.value} & {0, 1}:
+            accuracy = _mean_of(sensitivity, specificity)
     return {
         "count": len(rows.score),
         "positives": int(rows.label.sum()),
         "patients": rows.patients,
         "auroc": proportion_interval(auroc(rows), rarer) if rarer else None,
-        "weighted_accuracy": mean_recall and proportion_interval(mean_recall, rarer),
+        "weighted_accuracy": accuracy,
         "sensitivity": sensitivity,
         "specificity": specificity,
     }
@@ -99,3 +111,11 @@ def _recall(rows: Scored, label: bool, threshold: float) -> Estimate | None:
     if not totals.any():
         return None
     return ratio(rows.by_patient(weight * ((rows.score >= threshold) == label)), totals, int(np.count_nonzero(totals)))
+
+
+def _mean_of(*parts: Interval) -> Interval:
+    """Adds the parts' margins in quadrature. For a part at 0 or 1, in which the jackknife sees no spread."""
+    values, lows, highs = np.array([(part.value, part.low, part.high) for part in parts], float).T
+    below, above = (np.linalg.norm(bounds - values) / len(parts) for bounds in (lows, highs))
+    mean = values.mean()
+    return Interval(value=mean) if np.isnan(below) else Interval(value=mean, low=mean - below, high=mean + above)

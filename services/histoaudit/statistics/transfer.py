@@ -22,7 +22,7 @@ ANOTHER_COHORT = "Another external cohort, with cases as hard as the internal on
 RULINGS: dict[Finding, Ruling] = {
     "pass": Ruling("pass", "transfers", "the skill holds"),
     "fail": Ruling("fail", "does_not_transfer", "the model stops working on patients from elsewhere"),
-    "partial": Ruling("undecided", "partly_transfers", "only part of the skill transfers", ANOTHER_COHORT),
+    "partial": Ruling("undecided", "partly_transfers", "only part of the skill seems to transfer", ANOTHER_COHORT),
     "suspected": SUSPECTED,
     "too_few_patients": UNPROVEN,
 }

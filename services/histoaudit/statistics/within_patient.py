@@ -36,7 +36,7 @@ TELLS_PATIENTS_APART = "the model tells patients apart, not the tissue within on
 PARTLY_BETWEEN_PATIENTS = Ruling(
     "undecided",
     "partly_confounded",
-    "part of the skill only tells patients apart",
+    "part of the skill seems only to tell patients apart",
     "A model that reads the tissue in each region; more patients will not settle this.",
 )
 MAYBE_LABEL_ERRORS = Ruling(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL
@@ -109,6 +110,8 @@ def load_scores(
         _rows(source, cohort, clinical, columns, notes) for cohort, source in {INTERNAL: main, **externals}.items()
     ]
     rows = _stacked(parts)
+    del parts
+    pa.default_memory_pool().release_unused()  # Arrow would keep the text's memory, which numpy cannot reuse
     name = main if isinstance(main, Path) else "the table"
     if clinical:
         clinical.count_losses(rows["patient"], name)
