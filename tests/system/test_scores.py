@@ -16,6 +16,7 @@ from tests.support.cohorts import HOSTILE_SITE, scored_cohort
 from tests.support.needs import histoaudit, shared
 
 COLUMNS = {"patient": "patient", "label": "label", "score": "score", "attributes": ["site"]}
+TRUTH = {"region_truth": "lcm", "region": "region"}
 CBIOPORTAL = "molecular/cbioportal_luad_data_clinical_sample.txt"
 
 
@@ -32,7 +33,9 @@ def regions_of(seed, reads_regions=True, prefix="p"):
     truth = label ^ ((patient % 3 == 0) & (place < 5))
     score = 2.0 * (truth if reads_regions else label) + rng.standard_normal(len(label))
     names = [f"{prefix}{number}" for number in patient]
-    return pd.DataFrame({"patient": names, "label": label, "lcm": truth, "score": score, "site": patient % 5})
+    return pd.DataFrame(
+        {"patient": names, "label": label, "lcm": truth, "score": score, "site": patient % 5, "region": place}
+    )
 
 
 def published(name, target, **options):
@@ -141,9 +144,9 @@ def test_slide_scores_never_earn_trustworthy_but_region_truth_can():
     }
 
     by_slide = audit_scores(regions_of(0), **complete)
-    by_region = audit_scores(regions_of(0), region_truth="lcm", **complete)
-    shortcut = audit_scores(regions_of(0, reads_regions=False), region_truth="lcm", **complete)
-    circular = audit_scores(regions_of(0), region_truth="lcm", **complete | {"label": "lcm"})
+    by_region = audit_scores(regions_of(0), **TRUTH, **complete)
+    shortcut = audit_scores(regions_of(0, reads_regions=False), **TRUTH, **complete)
+    circular = audit_scores(regions_of(0), **TRUTH, **complete | {"label": "lcm"})
 
     assert (by_slide.verdict, by_slide.reason_code) == ("inconclusive", "mechanism_untested")
     assert by_region.verdict == "trustworthy"
@@ -151,19 +154,84 @@ def test_slide_scores_never_earn_trustworthy_but_region_truth_can():
     assert (circular.verdict, circular.reason_code) == ("inconclusive", "mechanism_untested")
 
 
-def test_rows_of_one_region_count_once():
-    regions = regions_of(0).assign(region=lambda table: table.index % 12)
+def test_rows_of_one_region_count_once_and_untested_rows_not_at_all():
+    regions = regions_of(0)
+    padded = pd.concat([regions, regions[::2], regions[::2], regions.assign(lcm="NA", region="NA")])
 
-    def region_check(table, **options):
-        return next(
-            each
-            for each in audit_scores(table, region_truth="lcm", **COLUMNS, **options).checks
-            if each.kind == "region"
-        )
+    first, second = (
+        next(each for each in audit_scores(table, **TRUTH, **COLUMNS).checks if each.kind == "region")
+        for table in (regions, padded)
+    )
 
-    repeated = pd.concat([regions, regions[::2], regions[::2]])
+    assert first.skill_lost.low == pytest.approx(second.skill_lost.low)
 
-    assert region_check(repeated, region="region").skill_lost.low == pytest.approx(region_check(regions).skill_lost.low)
+
+def test_a_single_fold_excuses_no_training_patient():
+    table = table_of().assign(split="test")
+
+    assert audit_scores(table, fold="split", trained_on=table, **COLUMNS).reason_code == "leakage"
+    assert any("assumed" in item for item in audit_scores(table, fold="split", **COLUMNS).not_tested)
+
+
+@pytest.mark.parametrize(
+    "lacking", [{"label": np.nan}, {"score": lambda table: table["score"].where(table["region"] < 3)}]
+)
+def test_an_external_cohort_without_its_results_still_holds_back_the_verdict(lacking):
+    cohorts = {"good": regions_of(1, prefix="x"), "other": regions_of(2, prefix="y").assign(**lacking)}
+
+    result = audit_scores(
+        regions_of(0), trained_on=pd.DataFrame({"patient": ["z"]}), external=cohorts, **TRUTH, **COLUMNS
+    )
+
+    assert (result.verdict, "'other'" in result.reason) == ("inconclusive", True)
+
+
+def noisy_tiles(wrong_slides):
+    """An honest model whose single tiles say little: 200 patients, each with two slides of 100 tiles."""
+    rng = np.random.default_rng(0)
+    slide = np.repeat(np.arange(400), 100)
+    truth = slide // 2 % 2
+    label = truth ^ np.isin(slide, np.arange(wrong_slides) * 14)
+    return pd.DataFrame(
+        {
+            "patient": slide // 2,
+            "slide": slide,
+            "label": label,
+            "score": rng.normal(0.25 * truth),
+            "site": slide // 2 % 3,
+        }
+    )
+
+
+@pytest.mark.parametrize("wrong_slides", [1, 25])
+def test_mislabelled_slides_neither_convict_a_model_nor_hide_its_skill(wrong_slides):
+    result = audit_scores(noisy_tiles(wrong_slides), slide="slide", **COLUMNS)
+
+    assert (result.unit, result.verdict) == ("slide", "inconclusive")
+    assert result.auroc.value > 0.8
+
+
+def test_one_mixed_patient_does_not_make_a_model_not_predictive():
+    assert audit_scores(noisy_tiles(1), **COLUMNS).reason_code == "mixed_labels"
+
+
+@pytest.mark.parametrize(
+    "spelling", ["plus and minus", "ages up to >89", "one large site and many small", "tiny scores"]
+)
+def test_a_shortcut_is_caught_however_its_columns_are_written(spelling):
+    rng = np.random.default_rng(0)
+    row = np.arange(300)
+    marked = row % 2 == 1
+    label, scale = marked ^ (rng.random(300) < 0.15), 1e-14 if spelling == "tiny scores" else 1
+    site = np.where(marked, "+", "-")
+    if spelling == "ages up to >89":
+        site = np.where(row == 1, ">89", (40 + 25 * marked + rng.uniform(0, 24, 300)).round(2).astype(str))
+    if spelling == "one large site and many small":
+        site = np.where(row < 160, "large", [f"small {number // 14}{number % 2}" for number in row])
+        label, marked = np.where(row < 160, rng.random(300) < 0.5, marked), np.where(row < 160, 0.5, marked)
+    table = pd.DataFrame({"patient": row, "label": label, "score": scale * rng.normal(marked, 0.1), "site": site})
+
+    assert audit_scores(table, **COLUMNS).verdict == "deceptive"
 
 
 def test_training_patients_are_looked_for_and_their_absence_is_an_assumption():
@@ -278,7 +346,7 @@ def test_a_file_gives_what_its_data_frame_does(tmp_path, saved):
             path, index=False, **({"sep": ";", "decimal": ",", "encoding": "utf-8-sig"} if saved == "european" else {})
         )
 
-    assert audit_scores(path, **COLUMNS).checks == audit_scores(table.set_index("patient"), **COLUMNS).checks
+    assert audit_scores(path, **COLUMNS).checks == audit_scores(table.set_index(["patient", "site"]), **COLUMNS).checks
 
 
 @pytest.mark.parametrize(
@@ -295,6 +363,11 @@ def test_a_file_gives_what_its_data_frame_does(tmp_path, saved):
         ({}, {"join": pd.DataFrame({"patient": ["x"]})}, "shares no patient"),
         ({"k": ""}, {"fold": "k"}, "has a score but no 'k'"),
         ({}, {"label_error": 5}, "label_error"),
+        ({"c": "TCGA"}, {"cohort": "c"}, "no row is internal"),
+        ({}, {"cohort": "c", "join": table_of()[:90][["patient"]].assign(c="")}, "no single 'c'"),
+        ({"patient": range(180)}, {"trained_on": pd.DataFrame({"patient": ["007"]})}, "leading zeros"),
+        ({"lcm": 1}, {"region_truth": "lcm"}, "Name both"),
+        ({"lcm": ["1", "0", "failed"] * 60, "region": 1}, TRUTH, "holds 'failed'"),
     ],
 )
 def test_bad_input_names_its_cause(change, options, message):

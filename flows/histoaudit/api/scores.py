@@ -59,8 +59,11 @@ def audit_scores(
     attributes, explains = ([names] if isinstance(names, str) else list(names) for names in (attributes, explains))
     if len({column_key(name) for name in attributes + explains}) < len(attributes + explains):
         raise InputError("Name each column once, as either an attribute or an explanation.", "invalid_value")
-    if region and not region_truth:
-        raise InputError("A region column only groups rows for region truth. Name that column too.", "invalid_value")
+    if bool(region) != bool(region_truth):
+        raise InputError(
+            "Region truth needs a region column, so that each region counts once. Name both, or neither.",
+            "invalid_value",
+        )
     columns = Columns(patient, label, score, slide, fold, cohort, region, region_truth, attributes + explains)
     if out is not None:
         _protect_inputs(Path(out), [table, join, trained_on, *_externals(external).values()])
@@ -88,8 +91,8 @@ def audit_scores(
         loaded.scores.assign(score=-loaded.scores["score"]) if lower_is_positive else loaded.scores,
         slides=None if "site" in map(column_key, attributes + explains) else _sites(loaded),
         missing_patients=loaded.missing_patients,
-        missing_score_share=loaded.missing_score_share,
-        trained_on_patients=_overlap(loaded, trained_on, patient, has_folds=fold is not None),
+        missing_row_shares=loaded.missing_row_shares,
+        trained_on_patients=_overlap(loaded, trained_on, patient),
     )
     found = audit(claim, evidence)
     notes = ["As declared, a lower score means the positive class."] * lower_is_positive + loaded.notes + found.notes
@@ -137,13 +140,30 @@ def _sites(loaded: ScoreTable) -> pd.DataFrame | None:
     return slides.assign(**{f"{MEASURED_COLUMN}site": sites}) if sites.any() else None
 
 
-def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str, has_folds: bool) -> int | None:
-    """With folds, each internal patient trained the other folds' models, so only external ones can overlap."""
+def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str) -> int | None:
+    """With several folds, each internal patient trained the other folds' models, so only external ones can overlap."""
+    scores = loaded.scores
+    internal = scores["cohort"] == INTERNAL
+    cross_validated = scores["fold"][internal].nunique() > 1
     if trained_on is None:
-        return 0 if has_folds else None
-    trained = patients_in(open_table(_source(trained_on), "table of training patients", [patient]), patient)
-    held_out = loaded.scores["patient"][loaded.scores["cohort"] != INTERNAL] if has_folds else loaded.scores["patient"]
-    return len({folded(name) for name in trained.unique()} & {folded(name) for name in held_out.unique()})
+        return 0 if cross_validated else None
+    table = open_table(_source(trained_on), "table of training patients", [patient])
+    trained = {folded(name) for name in patients_in(table, patient).unique()}
+    held_out = {
+        folded(name) for name in (scores["patient"][~internal] if cross_validated else scores["patient"]).unique()
+    }
+    if cross_validated:
+        loaded.notes.append(
+            "Internal patients were taken as held out by their folds, and not sought among the training patients."
+        )
+    if trained.isdisjoint(held_out) and {name.lstrip("0") for name in trained} & {
+        name.lstrip("0") for name in held_out
+    }:
+        raise InputError(
+            f"{table.source}: some of its patients differ from scored ones only in leading zeros. Spell them one way.",
+            "ambiguous_patient",
+        )
+    return len(trained & held_out)
 
 
 def _write(out: Path, claim: Claim, found: Audit, loaded: ScoreTable, lower_is_positive: bool) -> None:

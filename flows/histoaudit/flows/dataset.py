@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, TaskData, TileCount
+from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, NO_REGION, TaskData, TileCount
 from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclusions
 from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
@@ -136,7 +136,7 @@ def _with_blocks(tiles: pd.DataFrame) -> "pd.Series[int]":
     side_tiles = max(1, round(np.sqrt(tiles["region"][has_truth].value_counts().median()))) if has_truth.any() else 1
     side_px = tiles["side_level0_px"].astype(int) * side_tiles
     blocks = tiles.groupby([tiles["slide"], tiles["x"] // side_px, tiles["y"] // side_px]).ngroup()
-    return tiles["region"].where(has_truth, -1 - blocks)
+    return tiles["region"].where(has_truth, NO_REGION - 1 - blocks)
 
 
 def _folds(
@@ -173,7 +173,7 @@ def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> d
     if task.within or task.label.source == "annotation":
         expected = expected[expected["annotation"] != ""]
     lost = expected[~expected["patient"].isin(labelled["patient"].unique())]
-    return {str(name): int(count) for name, count in lost.groupby("cohort")["patient"].nunique().items()}
+    return {name: lost["patient"][lost["cohort"] == name].nunique() for name in sorted(study.slides["cohort"].unique())}
 
 
 def _notes(study: Study, task: TaskSpec, empty_regions: int) -> list[str]:

@@ -9,6 +9,7 @@ from histoaudit.core.schema import Schema
 
 INTERNAL = "internal"
 EXTERNAL_FOLD = -1
+NO_REGION = -1  # a row that the region check leaves out
 KEPT = "kept"  # the status of a tile that no filter rejected
 ATTRIBUTE_COLUMN = "attribute:"  # prefix of a declared column in a table of scores
 MEASURED_COLUMN = "measured:"  # prefix of an undeclared property: measured:NAME or measured:NAME:PART
@@ -17,7 +18,7 @@ MAX_SEED = 2**32 - 1
 Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]
 CheckKind = Literal["skill", "transfer", "confounder", "region", "feature", "nuisance"]
 CheckOutcome = Literal["pass", "fail", "undecided", "not_run"]
-Unit = Literal["tile", "patient"]
+Unit = Literal["tile", "slide", "patient"]  # finest first
 Aggregate = Literal["median", "mean", "max"]
 Nuisance = Literal["stain", "background", "ink"]
 NUISANCES: tuple[Nuisance, ...] = get_args(Nuisance)

@@ -14,11 +14,11 @@ from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copie
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
 from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance
 from histoaudit.statistics.performance import performance, profile
-from histoaudit.statistics.skill import skill
+from histoaudit.statistics.skill import skill_of
 from histoaudit.statistics.strata import Strata, crossed, stratify
 from histoaudit.statistics.transfer import NO_EXTERNAL_COHORT, transfer
 from histoaudit.statistics.undeclared import undeclared
-from histoaudit.statistics.units import Cohort, unit_of
+from histoaudit.statistics.units import Cohort, finest, unit_of
 from histoaudit.statistics.verdict import decide
 from histoaudit.statistics.within_patient import by_patient, region_truth_of
 
@@ -47,6 +47,7 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
     assumptions = [UNKNOWN_OVERLAP] * (evidence.trained_on_patients is None)
     decision = decide(claim, checks.skill, [*checks.challenges, *assumptions], checks.undeclared)
     listed = [checks.skill, *checks.challenges]
+    unmeasured = [check for check in checks.undeclared if check.reason_code != "constant_here"]
     return Audit(
         **claim.model_dump(include={"task", "model", "positive", "negative", "thresholds", "threshold"}),
         **decision._asdict(),
@@ -64,7 +65,7 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
             for row in performance(name, each.tiles, claim.threshold, claim.aggregate)
         ],
         nuclei_gradient=evidence.nuclei_gradient,
-        not_tested=caveats.not_tested(claim, evidence, [*listed, *checks.undeclared, *assumptions]),
+        not_tested=caveats.not_tested(claim, evidence, [*listed, *unmeasured, *assumptions]),
         notes=caveats.notes(claim, evidence, internal, copies),
     )
 
@@ -85,7 +86,7 @@ class Examination:
 
     def run(self) -> Checks:
         claim, evidence = self.claim, self.evidence
-        shown = skill(self.reference, self.rows.rarer_class_patients, claim.thresholds)
+        shown = skill_of(self.internal, self.rows, self.reference, claim.thresholds)
         edits = None if evidence.edits is None else replace(self.internal, tiles=evidence.edits)
         prepared = [*self._transfers(), *self._confounders()]
         prepared += [region_truth_of(claim, self.internal)] if claim.region_truth else []
@@ -106,13 +107,12 @@ class Examination:
         prepared: list[Challenge | Check] = []
         for name in self.evidence.external_cohorts:
             cohort = self.cohorts.get(name)
-            # Both AUROCs must count the same thing, so mixed labels on either side mean tiles on both.
-            alike = cohort is None or cohort.unit == self.internal.unit
-            baseline = self.reference if alike else auroc(replace(self.internal, unit="tile").scored())
+            # Both AUROCs must count the same thing, so the finer unit of the two cohorts holds for both.
+            baseline = self.reference
+            if cohort and cohort.unit != self.internal.unit:
+                baseline = auroc(replace(self.internal, unit=cohort.unit).scored())
             prepared.append(
-                transfer(
-                    name, baseline, cohort.scored() if cohort else None, self.evidence.missing_patients.get(name, 0)
-                )
+                transfer(name, baseline, cohort.scored() if cohort else None, self.evidence.missing_share(name))
             )
         return prepared or [NO_EXTERNAL_COHORT]
 
@@ -132,7 +132,7 @@ class Examination:
                 " x ".join(usable), self.rows, crossed([strata[name] for name in usable]), self.reference
             )
             prepared.append(cross if isinstance(cross, Challenge) else cross.model_copy(update={"required": False}))
-        if self.internal.unit == "tile":
+        if self.internal.unit != "patient":
             prepared.append(by_patient(self.rows, self.reference, self.claim.label_error))
         return prepared
 
@@ -163,8 +163,7 @@ def _cohorts(claim: Claim, evidence: Evidence) -> dict[str, Cohort]:
     tables = {str(name): tiles for name, tiles in evidence.scores.groupby("cohort")}
     internal = Cohort(tables[INTERNAL], unit_of(tables.pop(INTERNAL)), claim.aggregate)
     external = {
-        name: Cohort(tiles, "tile" if internal.unit == "tile" else unit_of(tiles), claim.aggregate)
-        for name, tiles in tables.items()
+        name: Cohort(tiles, finest(internal.unit, unit_of(tiles)), claim.aggregate) for name, tiles in tables.items()
     }
     return {INTERNAL: replace(internal, ranked=internal.folds_are_comparable()), **external}
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from histoaudit.core.results import ATTRIBUTE_COLUMN, Check, Claim
 from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.gates import Copies
@@ -15,10 +17,15 @@ def notes(claim: Claim, evidence: Evidence, internal: Cohort, copies: Copies) ->
             f"Scores were pooled as they are, not ranked within folds: a fold has under {MIN_FOLD_PATIENTS} "
             f"patients, or a prevalence over {MAX_PREVALENCE_GAP:.2f} from the cohort's."
         )
+    if internal.unit != "patient":
+        mixed_patients = np.count_nonzero(np.minimum(*internal.raw().rows_by_class))
+        found.append(
+            f"The label varies within {mixed_patients} patients, so {internal.unit}s are counted, not patients."
+        )
     if copies.within_patients:
         found.append(f"Pairs of one patient's slides that show the same tissue, all kept: {copies.within_patients}.")
     for cohort, count in sorted(evidence.missing_patients.items()):
-        found.append(f"Patients of cohort '{cohort}' with a label but no score: {count}.")
+        found += [f"Patients of cohort '{cohort}' with a label but no score: {count}."] * bool(count)
     for name in claim.attributes:
         pairs = internal.tiles.groupby(["patient", ATTRIBUTE_COLUMN + name]).size().reset_index(name="rows")
         values = pairs[pairs[ATTRIBUTE_COLUMN + name] != ""].groupby("patient").size()
@@ -30,11 +37,7 @@ def notes(claim: Claim, evidence: Evidence, internal: Cohort, copies: Copies) ->
 
 
 def not_tested(claim: Claim, evidence: Evidence, checks: Sequence[Check]) -> list[str]:
-    untested = list(
-        dict.fromkeys(
-            check.detail for check in checks if check.outcome == "not_run" and check.reason_code != "constant_here"
-        )
-    )
+    untested = list(dict.fromkeys(check.detail for check in checks if check.outcome == "not_run"))
     if evidence.edits is None:
         untested.append(
             "Anything that needs pixels: stain, ink, background, scanner, compression, what the model looks at, and "

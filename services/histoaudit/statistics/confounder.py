@@ -25,6 +25,7 @@ from histoaudit.statistics.strata import MISSING, Strata, patients_per_stratum
 
 MIN_EFFECTIVE_PATIENTS = 20
 VETO_VARIANCE_SHARE = 0.10
+SMALL_LEVELS_SKILL_LOST = 0.25
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,11 @@ def confounder(subject: str, rows: Scored, strata: Strata, reference: Estimate |
         return not_run("confounder", subject, "missing_input", detail, remedy=f"The missing values of '{subject}'.")
     rows, codes = rows.where(known), strata.codes[known]
     effective = effective_patients(rows, codes)
-    if _is_constant(rows, codes, effective):
-        detail = f"'{subject}' is constant here: it has no two levels of {MIN_PATIENTS} patients."
-        return not_run("confounder", subject, "constant_here", detail, required=False)
+    sizes = patients_per_stratum(rows, codes)
+    detail = f"'{subject}' is constant here: it has no two levels of {MIN_PATIENTS} patients."
+    constant = not_run("confounder", subject, "constant_here", detail, required=False)
+    if np.count_nonzero(sizes) == 1:
+        return constant
     if effective < MIN_EFFECTIVE_PATIENTS - 1e-9:
         detail = (
             f"'{subject}' cannot be separated from the label: patients who share it but differ in label are worth "
@@ -89,11 +92,8 @@ def confounder(subject: str, rows: Scored, strata: Strata, reference: Estimate |
         return not_run("confounder", subject, "cannot_be_separated", detail, **fields)
     reference = reference if reference and known.all() else auroc(rows)
     setting = f"among patients with {'similar' if strata.binned else 'the same'} {subject}"
-    return Confounder(subject, SkillLost.paired(reference, reference - auroc(rows, codes)), setting, rows, codes)
-
-
-def _is_constant(rows: Scored, codes: Codes, effective: float) -> bool:
-    """Many small levels, such as batches, are not constant: they may well decide the label."""
-    sizes = patients_per_stratum(rows, codes)
-    mostly_one = sizes.max() > rows.patients / 2 and effective >= MIN_EFFECTIVE_PATIENTS
-    return bool(np.count_nonzero(sizes) == 1 or (mostly_one and np.count_nonzero(sizes >= MIN_PATIENTS) < 2))
+    lost = SkillLost.paired(reference, reference - auroc(rows, codes))
+    mostly_one = np.count_nonzero(sizes >= MIN_PATIENTS) < 2 and sizes.max() > rows.patients / 2
+    # Small levels are too few to clear a model, but together they may still carry a shortcut.
+    suspicious = sizes.sum() - sizes.max() >= MIN_PATIENTS and lost.loss > SMALL_LEVELS_SKILL_LOST * lost.skill > 0
+    return constant if mostly_one and not suspicious else Confounder(subject, lost, setting, rows, codes)

@@ -25,14 +25,20 @@ class Evidence:
     scores: pd.DataFrame
     edits: pd.DataFrame | None = None  # None where there are no pixels
     slides: pd.DataFrame | None = None
-    missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort
-    missing_score_share: float = 0.0  # of the labelled rows
+    missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort; 0 names one that may have no rows
+    missing_row_shares: Mapping[str, float] = field(default_factory=dict)  # by cohort
     trained_on_patients: int | None = None  # of those scored; None if unknown
     nuclei_gradient: NucleiGradient | None = None
 
     @property
     def external_cohorts(self) -> list[str]:
         return sorted({*self.scores["cohort"].unique(), *self.missing_patients} - {INTERNAL})
+
+    def missing_share(self, cohort: str) -> float:
+        """Of the labelled patients or of their rows, whichever lacks more scores."""
+        missing = self.missing_patients.get(cohort, 0)
+        scored = self.scores["patient"][self.scores["cohort"] == cohort].nunique()
+        return max(missing / max(missing + scored, 1), self.missing_row_shares.get(cohort, 0.0))
 
     def validate(self, claim: Claim) -> None:
         declared = [ATTRIBUTE_COLUMN + name for name in (*claim.attributes, *claim.explains)]

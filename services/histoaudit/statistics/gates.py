@@ -73,8 +73,7 @@ def failed_gate(evidence: Evidence, rows: Scored, copies: Copies) -> Check | Non
             remedy,
             MIN_PATIENTS - count,
         )
-    missing = evidence.missing_patients.get(INTERNAL, 0)
-    if (share := max(missing / (rows.patients + missing), evidence.missing_score_share)) > MAX_MISSING_SHARE + 1e-9:
+    if (share := evidence.missing_share(INTERNAL)) > MAX_MISSING_SHARE + 1e-9:
         return failed(
             "missing_scores",
             f"{share:.0%} of the scores are missing; an audit allows {MAX_MISSING_SHARE:.0%}.",

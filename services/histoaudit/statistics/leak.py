@@ -48,7 +48,8 @@ def _per_patient_and_label(rows: Scored, strata: Codes) -> tuple[Values, Codes]:
     cells, count = 2 * rows.patient + rows.label, 2 * rows.cohort_patients
     sizes = np.bincount(cells, minlength=count)
     means = np.divide(sums(cells, rows.score, count), sizes, out=np.full(count, np.nan), where=sizes > 0)
-    ranks = pd.DataFrame(means.reshape(-1, 2).round(10)).rank().to_numpy()
+    scale = np.nanmedian(np.abs(means)) or 1.0  # equal means must tie, whatever order they were summed in
+    ranks = pd.DataFrame((means / scale).round(10).reshape(-1, 2)).rank().to_numpy()
     normal = ndtri(ranks / (np.count_nonzero(sizes.reshape(-1, 2), axis=0) + 1))
     scores = normal - np.nanmean(normal, axis=0)
     width = int(strata.max()) + 1

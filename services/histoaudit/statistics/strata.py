@@ -16,6 +16,7 @@ MISSING = -1
 QUANTILE_BINS = 5
 MAX_NUMERIC_LEVELS = 10
 MIN_PATIENTS_PER_CODE = 3
+BOUND_SIGNS = "<>=≤≥ "  # ages are often given as >89
 ZERO_LED = re.compile(r"0\d+")
 
 
@@ -31,7 +32,9 @@ def stratify(values: pd.Series, rows: Scored, bins: int = QUANTILE_BINS) -> Stra
     """Values are categories, unless they are numbers with too many levels to compare within: then quantiles."""
     codes, distinct = pd.factorize(values.where(values != ""), sort=True)
     levels = [str(level) for level in distinct]
-    numbers = [None if ZERO_LED.fullmatch(level) else number(level) for level in levels]
+    numbers = [
+        None if ZERO_LED.fullmatch(level) else number(level.strip(BOUND_SIGNS).removesuffix("+")) for level in levels
+    ]
     words = [level for level, value in zip(levels, numbers, strict=True) if value is None]
     if len(words) == len(levels) or not all(map(is_unknown, words)):
         return Strata(codes, levels)

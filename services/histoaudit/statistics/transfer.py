@@ -16,6 +16,7 @@ from histoaudit.statistics.challenges import (
     not_run,
 )
 from histoaudit.statistics.jackknife import Estimate
+from histoaudit.statistics.skill import REVERSED_AUROC
 from histoaudit.statistics.skill_lost import Finding, SkillLost
 
 ANOTHER_COHORT = "Another external cohort, with cases as hard as the internal ones."
@@ -52,10 +53,13 @@ class Transfer(Challenge):
 
     def rule(self, finding: Finding, context: Context) -> Check:
         still_useful = finding == "fail" and self.challenged_auroc >= context.claim.thresholds.useful_auroc
-        return self.as_check(context, STILL_USEFUL if still_useful else RULINGS[finding])
+        ruling = STILL_USEFUL if still_useful else RULINGS[finding]
+        if ruling.outcome == "fail" and self.challenged_auroc <= REVERSED_AUROC:
+            ruling = ruling._replace(meaning="the model gets them backwards, unless that cohort's classes are swapped")
+        return self.as_check(context, ruling)
 
 
-def transfer(name: str, internal: Estimate, external: Scored | None, missing_patients: int = 0) -> Challenge | Check:
+def transfer(name: str, internal: Estimate, external: Scored | None, missing_share: float = 0.0) -> Challenge | Check:
     if external is None or external.rarer_class_patients < MIN_PATIENTS:
         count = external.rarer_class_patients if external else 0
         return not_run(
@@ -66,8 +70,8 @@ def transfer(name: str, internal: Estimate, external: Scored | None, missing_pat
             remedy=f"At least {MIN_PATIENTS - count} more patients of the smaller class in cohort '{name}'.",
             more_patients=MIN_PATIENTS - count,
         )
-    if missing_patients > MAX_MISSING_SHARE * (external.patients + missing_patients):
-        detail = f"{missing_patients} patients of cohort '{name}' have no score, over {MAX_MISSING_SHARE:.0%} of it."
+    if missing_share > MAX_MISSING_SHARE + 1e-9:
+        detail = f"{missing_share:.0%} of the scores of cohort '{name}' are missing, over {MAX_MISSING_SHARE:.0%}."
         return not_run("transfer", name, "missing_scores", detail, remedy=f"The missing scores of cohort '{name}'.")
     lost = SkillLost.between_cohorts(internal, auroc(external))
     return Transfer(name, lost, f"in cohort '{name}'", internal.patients + external.patients)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -9,14 +10,21 @@ import pandas as pd
 from histoaudit.core.results import Aggregate, Unit
 from histoaudit.statistics.auroc import Ordering, Scored
 from histoaudit.statistics.jackknife import Values, sums
-from histoaudit.study.aggregation import patient_scores
+from histoaudit.study.aggregation import patient_scores, slide_scores
 
 MIN_FOLD_PATIENTS = 15
 MAX_PREVALENCE_GAP = 0.10
 
 
 def unit_of(tiles: pd.DataFrame) -> Unit:
-    return "tile" if varies_within(tiles, "patient") else "patient"
+    """The coarsest level that has one label throughout."""
+    if not varies_within(tiles, "patient"):
+        return "patient"
+    return "tile" if varies_within(tiles, "slide") else "slide"
+
+
+def finest(*units: Unit) -> Unit:
+    return min(units, key=get_args(Unit).index)
 
 
 def varies_within(tiles: pd.DataFrame, group: str) -> bool:
@@ -34,7 +42,7 @@ def as_scored(rows: pd.DataFrame, score: Values | None = None) -> Scored:
 
 @dataclass(frozen=True)
 class Cohort:
-    """One cohort's labelled tiles, seen as patients or, where the label varies within one, as weighted tiles."""
+    """One cohort's labelled tiles, seen as patients, slides or tiles."""
 
     tiles: pd.DataFrame
     unit: Unit
@@ -45,10 +53,11 @@ class Cohort:
     def _units(self) -> pd.DataFrame:
         if self.unit == "tile":
             return self.tiles
-        scores = patient_scores(
+        aggregated = patient_scores if self.unit == "patient" else slide_scores
+        scores = aggregated(
             self.tiles, list(self.tiles.select_dtypes(float).columns.drop("stands_for", "ignore")), self.aggregate
         )
-        return scores.join(self.tiles.groupby("patient")[["label", "fold"]].first(), on="patient")
+        return scores.join(self.tiles.groupby(self.unit)[["label", "fold"]].first(), on=self.unit)
 
     def raw(self, column: str = "score") -> Scored:
         return as_scored(self._units, self._units[column].to_numpy(float))
@@ -63,12 +72,12 @@ class Cohort:
         return replace(rows, score=ranks.round(10))
 
     def values(self, of_tiles: pd.Series) -> pd.Series:
-        """A value for each row of `scored`. A patient takes the value of most of their tiles."""
+        """A value for each row of `scored`. A slide or patient takes the value of most of its tiles."""
         if self.unit == "tile":
             return of_tiles
-        known = pd.DataFrame({"patient": self.tiles["patient"], "value": of_tiles})[of_tiles != ""]
-        by_patient = commonest(known, ["patient"], "value").to_dict()
-        return pd.Series([by_patient.get(patient, "") for patient in self._units["patient"]], dtype=str)
+        known = pd.DataFrame({"unit": self.tiles[self.unit], "value": of_tiles})[of_tiles != ""]
+        by_unit = commonest(known, ["unit"], "value").to_dict()
+        return pd.Series([by_unit.get(name, "") for name in self._units[self.unit]], dtype=str)
 
     def folds_are_comparable(self) -> bool:
         """Ranking within folds removes each fold model's offset, but is unfair to small or lopsided folds."""

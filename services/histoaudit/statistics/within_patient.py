@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
-from histoaudit.core.results import Check, CheckKind, Claim
+from histoaudit.core.results import NO_REGION, Check, CheckKind, Claim
 from histoaudit.statistics.auroc import Flags, Scored, auroc
 from histoaudit.statistics.challenges import (
     MAX_LABEL_ERROR,
@@ -124,9 +124,19 @@ def region_truth(subject: str, regions: Scored, has_truth: Flags) -> Challenge |
 
 
 def region_truth_of(claim: Claim, internal: Cohort) -> Challenge | Check:
-    regions = internal.tiles.groupby(["patient", "slide", "region", "truth", "label"], as_index=False).agg(
-        score=pd.NamedAgg("score", claim.aggregate), fold=("fold", "first")
+    regions = (
+        internal.tiles[internal.tiles["region"] != NO_REGION]
+        .groupby(["patient", "slide", "region", "truth", "label"], as_index=False)
+        .agg(score=pd.NamedAgg("score", claim.aggregate), fold=("fold", "first"))
     )
+    if regions.empty:
+        return not_run(
+            "region",
+            claim.region_truth,
+            "missing_input",
+            "No scored internal region has a truth.",
+            remedy="The truth of scored regions.",
+        )
     has_truth = (regions["truth"] >= 0).to_numpy()
     regions["label"] = np.where(has_truth, regions["truth"] == 1, regions["label"])
     return region_truth(claim.region_truth, Cohort(regions, "tile", ranked=internal.ranked).scored(), has_truth)

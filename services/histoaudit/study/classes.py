@@ -9,6 +9,7 @@ from histoaudit.study.text import folded, is_unknown, listed, number
 POSITIVE, NEGATIVE, UNLABELLED, OUT_OF_SCOPE = 1, 0, -1, -2
 MAX_CLASSES = 20
 OBVIOUS_POSITIVES = {frozenset({"0", "1"}): "1", frozenset({"false", "true"}): "true"}
+WILD_TYPE = {"negative", "wt", "wild type", "wild-type", "wildtype"}
 NOT_A_CLASS = (
     "Survival and regression labels cannot be audited; give a label with classes, such as alive at five years."
 )
@@ -42,6 +43,21 @@ class Classes:
                     f"and not {wanted}. An audit needs both classes.",
                     "one_class",
                 )
+
+
+def truth_classes(classes: Classes, truths: Iterable[str], labels: Iterable[str], column: str) -> Classes:
+    """A region without the positive class is negative, so a word such as "failed" must not pass for a class."""
+    truths, against_rest = list(truths), Classes(classes.positive)
+    against_rest.require_both(truths, column)
+    others = distinct(value for value in truths if against_rest.of(value) == NEGATIVE)
+    known = {folded(value) for value in labels} | WILD_TYPE | {folded(classes.negative or "")}
+    if len(others) > 1 and (unclear := [value for value in others if folded(value) not in known]):
+        raise InputError(
+            f"{column} holds {listed(unclear)}, which the label does not. Write 'negative' for a region without "
+            f"{classes.positive}, and leave the cell empty if its assay failed.",
+            "ambiguous_truth",
+        )
+    return against_rest
 
 
 def distinct(values: Iterable[str]) -> list[str]:

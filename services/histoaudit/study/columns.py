@@ -29,10 +29,9 @@ def unify_spelling(values: pd.Series) -> pd.Series:
 
 def attribute_values(values: pd.Series, name: str) -> pd.Series:
     """Placeholders become empty, so that they count as missing and never as a stratum. A site may be called NA."""
-    is_site = "site" in column_key(name)
-    return unify_spelling(
-        mapped(values, lambda text: "" if is_unknown(text) and not (is_site and text == "NA") else text)
-    )
+    meant = {"NA"} if "site" in column_key(name) else set()
+    meant |= {"-"} if "+" in set(values.unique()) else set()
+    return unify_spelling(mapped(values, lambda text: "" if is_unknown(text) and text not in meant else text))
 
 
 def patients_in(table: Table, name: str) -> pd.Series:

@@ -9,7 +9,7 @@ import pandas as pd
 from histoaudit.core.errors import InputError
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import INTERNAL
-from histoaudit.study.classes import choose_classes
+from histoaudit.study.classes import choose_classes, truth_classes
 from histoaudit.study.cohort import (
     MEASURED_NAMES,
     REGION_COLUMNS,
@@ -95,5 +95,6 @@ def _with_classes(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> 
     if task.region_truth:
         for variant in variants:
             where = f"column '{task.region_truth}' of {tables['regions'].source}"
-            variant.truth_classes.require_both(tables["regions"].column(task.region_truth).unique(), where)
+            labels = tables[label.source].column(label.column).unique() if label.column else ()
+            truth_classes(variant.classes, tables["regions"].column(task.region_truth).unique(), labels, where)
     return variants

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL
+from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, NO_REGION
 from histoaudit.study.barcodes import site_of
-from histoaudit.study.classes import POSITIVE, UNLABELLED, Classes, choose_classes
+from histoaudit.study.classes import POSITIVE, UNLABELLED, Classes, choose_classes, truth_classes
 from histoaudit.study.columns import attribute_values, cohorts_in, mapped, patients_in, unify_spelling
 from histoaudit.study.tables import Table, first_line, read_table, table_from_frame
 from histoaudit.study.text import column_key, folded, is_unknown, listed
@@ -47,13 +47,15 @@ class ScoreTable:
     scores: pd.DataFrame
     classes: tuple[str, str]
     missing_patients: dict[str, int]
-    missing_score_share: float
+    missing_row_shares: dict[str, float]
     notes: list[str] = field(default_factory=list)
 
 
 def open_table(source: Source, role: str, required: Sequence[str], wanted: Sequence[str] = ()) -> Table:
     if isinstance(source, Path):
         return read_table(source, required, wanted)
+    if levels := [name for name in source.index.names if name is not None and name not in source.columns]:
+        source = source.reset_index(levels)
     keep = {column_key(name) for name in (*required, *wanted)}
     table = table_from_frame(
         source.loc[:, [column_key(str(name)) in keep for name in source.columns]], f"The {role}", required
@@ -69,7 +71,7 @@ class Clinical:
         self._keys = mapped(patients_in(self.table, patient), folded)
         self.notes: list[str] = []
 
-    def values(self, name: str, patients: pd.Series) -> pd.Series:
+    def values(self, name: str, patients: pd.Series, for_all: bool = False) -> pd.Series:
         """Empty for a patient who is not in the table, or whose rows there disagree."""
         typed = unify_spelling(self.table.column(name))
         rows = pd.DataFrame({"key": self._keys.astype(str), "value": typed.astype(str)}).drop_duplicates()
@@ -80,6 +82,11 @@ class Clinical:
                 f"Patients whose rows of the joined table disagree on '{name}', taken as missing: {disputed}."
             )
         by_key = dict(zip(agreed["key"], agreed["value"], strict=True))
+        if for_all and (absent := [patient for patient in patients.unique() if folded(patient) not in by_key]):
+            raise InputError(
+                f"{self.table.source}: has no single '{name}' for {listed(absent, 3)}. Give each patient's.",
+                "empty_cell",
+            )
         return mapped(patients, lambda patient: by_key.get(folded(patient), ""))
 
     def count_losses(self, patients: pd.Series, scores_source: object) -> None:
@@ -117,20 +124,27 @@ def load_scores(
         clinical.count_losses(rows["patient"], name)
         notes += dict.fromkeys(clinical.notes)
     _require_one_cohort_each(rows)
+    cohorts = sorted(rows["cohort"].unique())
+    if INTERNAL not in cohorts:
+        raise InputError(
+            f"{name}: no row is internal. Leave '{columns.cohort}' empty, or write '{INTERNAL}', for the main cohort.",
+            "no_internal_cohort",
+        )
     classes = _classes(rows, positive, negative, f"column '{columns.label}' of {name}")
     names = classes.positive, classes.negative_name(rows["label"].unique())
     codes = mapped(rows["label"], classes.of)
     if unlabelled := int((codes == UNLABELLED).sum()):
         values = listed(sorted(rows["label"][codes == UNLABELLED].unique()))
         notes.append(f"Rows whose label is neither class ({values}), left out: {unlabelled}.")
-    rows["label"] = codes == POSITIVE
     if columns.region_truth:
-        truth = Classes(classes.positive)
-        truth.require_both(rows["truth"].unique(), f"column '{columns.region_truth}' of {name}")
-        rows["truth"] = mapped(rows["truth"], truth.of)
+        where = f"column '{columns.region_truth}' of {name}"
+        rows["truth"] = mapped(
+            rows["truth"], truth_classes(classes, rows["truth"].unique(), rows["label"].unique(), where).of
+        )
+    rows["label"] = codes == POSITIVE
     for attribute in columns.attributes:
         rows[ATTRIBUTE_COLUMN + attribute] = attribute_values(rows[ATTRIBUTE_COLUMN + attribute], attribute)
-    return _without_missing(rows[codes != UNLABELLED] if unlabelled else rows, names, notes, name)
+    return _without_missing(rows[codes != UNLABELLED] if unlabelled else rows, cohorts, names, notes, name)
 
 
 def _rows(source: Source, cohort: str, clinical: Clinical | None, columns: Columns, notes: list[str]) -> pd.DataFrame:
@@ -147,7 +161,7 @@ def _rows(source: Source, cohort: str, clinical: Clinical | None, columns: Colum
 
     def text(name: str | None, needed: bool = True) -> pd.Series:
         if name and not table.has(name) and clinical and clinical.table.has(name) and name in columns.joinable:
-            return clinical.values(name, patients)
+            return clinical.values(name, patients, for_all=name == columns.cohort)
         if (
             name
             and column_key(name) == "site"
@@ -170,8 +184,7 @@ def _rows(source: Source, cohort: str, clinical: Clinical | None, columns: Colum
     )
     if columns.region_truth:
         rows["truth"] = text(columns.region_truth, is_main)
-        named_regions = text(columns.region, is_main)
-        rows["region"] = np.where(named_regions == "", -1 - np.arange(len(rows)), pd.factorize(named_regions)[0])
+        rows["region"] = _regions(table, text(columns.region, is_main), rows["truth"]) if is_main else NO_REGION
     for name in columns.attributes:
         rows[ATTRIBUTE_COLUMN + name] = text(name, is_main)
     return rows
@@ -183,6 +196,14 @@ def _slides(patients: pd.Series, slides: pd.Series) -> pd.Series:
     patient, slide = np.divmod(pairs.to_numpy(), len(slides.cat.categories))
     names = patients.cat.categories[patient] + "/" + slides.cat.categories[slide]
     return pd.Series(pd.Categorical(names)[codes], patients.index)
+
+
+def _regions(table: Table, names: pd.Series, truths: pd.Series) -> np.ndarray:
+    """Rows without a truth are left out of the check: nothing says that they make regions of the same size."""
+    tested = ~mapped(truths, is_unknown)
+    if (nameless := tested & mapped(names, is_unknown)).any():
+        raise table.error(first_line(nameless), "has a region truth but no region. Name its region.", "empty_cell")
+    return np.where(tested, pd.factorize(names)[0], NO_REGION)
 
 
 def _folds(table: Table, typed: pd.Series, rows: pd.DataFrame, name: str) -> pd.Series:
@@ -227,12 +248,15 @@ def _classes(rows: pd.DataFrame, positive: str | None, negative: str | None, whe
     return classes
 
 
-def _without_missing(rows: pd.DataFrame, classes: tuple[str, str], notes: list[str], source: object) -> ScoreTable:
+def _without_missing(
+    rows: pd.DataFrame, cohorts: list[str], classes: tuple[str, str], notes: list[str], source: object
+) -> ScoreTable:
     absent, internal = rows["score"].isna(), rows["cohort"] == INTERNAL
     if absent[internal].all():
         raise InputError(f"{source}: no labelled internal row has a score. Check the score's column.", "no_scores")
     if absent.any():
         notes.append(f"Labelled rows without a score, left out: {absent.sum()}.")
     lost = absent.groupby([rows["cohort"], rows["patient"]]).all().groupby("cohort").sum()
-    missing = {str(cohort): int(count) for cohort, count in lost.items() if count}
-    return ScoreTable(rows[~absent] if absent.any() else rows, classes, missing, float(absent[internal].mean()), notes)
+    missing = {cohort: int(lost.get(cohort, 0)) for cohort in cohorts}  # also those that have no label left
+    shares = {str(cohort): float(share) for cohort, share in absent.groupby(rows["cohort"]).mean().items()}
+    return ScoreTable(rows[~absent] if absent.any() else rows, classes, missing, shares, notes)

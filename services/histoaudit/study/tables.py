@@ -103,9 +103,7 @@ def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | No
 
 
 def table_from_frame(frame: pd.DataFrame, source: Path | str, required: Sequence[str]) -> Table:
-    """Rows are numbered from 1. A named index counts as a column."""
-    if frame.index.name is not None and frame.index.name not in frame.columns:
-        frame = frame.reset_index()
+    """Rows are numbered from 1."""
     header = [column_key(str(name)) for name in frame.columns]
     _check_header(source, header, header)
     for name in required:
