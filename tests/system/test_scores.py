@@ -363,6 +363,7 @@ def test_a_file_gives_what_its_data_frame_does(tmp_path, saved):
         ({}, {"join": pd.DataFrame({"patient": ["x"]})}, "shares no patient"),
         ({"k": ""}, {"fold": "k"}, "has a score but no 'k'"),
         ({}, {"label_error": 5}, "label_error"),
+        ({"patient": [*range(90)] * 2, "model": ["a"] * 90 + ["b"] * 90}, {}, "more than one 'model'"),
         ({"c": "TCGA"}, {"cohort": "c"}, "no row is internal"),
         ({}, {"cohort": "c", "join": table_of()[:90][["patient"]].assign(c="")}, "no single 'c'"),
         ({"patient": range(180)}, {"trained_on": pd.DataFrame({"patient": ["007"]})}, "leading zeros"),

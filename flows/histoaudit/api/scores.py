@@ -19,7 +19,9 @@ from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.units import unit_of
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.columns import patients_in
-from histoaudit.study.score_tables import Clinical, Columns, ScoreTable, Source, load_scores, open_table
+from histoaudit.study.joins import Clinical
+from histoaudit.study.score_tables import Columns, ScoreTable, load_scores
+from histoaudit.study.tables import Source, open_table
 from histoaudit.study.text import column_key, folded
 
 TableLike = str | os.PathLike[str] | pd.DataFrame

@@ -13,10 +13,11 @@ from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, N
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.classes import POSITIVE, UNLABELLED, Classes, choose_classes, truth_classes
 from histoaudit.study.columns import attribute_values, cohorts_in, mapped, patients_in, unify_spelling
-from histoaudit.study.tables import Table, first_line, read_table, table_from_frame
+from histoaudit.study.joins import Clinical
+from histoaudit.study.tables import Source, Table, first_line, open_table
 from histoaudit.study.text import column_key, folded, is_unknown, listed
 
-Source = Path | pd.DataFrame
+STACKING_COLUMNS = ("task", "model")  # as in the scores.parquet of a study
 
 
 @dataclass(frozen=True)
@@ -49,59 +50,6 @@ class ScoreTable:
     missing_patients: dict[str, int]
     missing_row_shares: dict[str, float]
     notes: list[str] = field(default_factory=list)
-
-
-def open_table(source: Source, role: str, required: Sequence[str], wanted: Sequence[str] = ()) -> Table:
-    if isinstance(source, Path):
-        return read_table(source, required, wanted)
-    if levels := [name for name in source.index.names if name is not None and name not in source.columns]:
-        source = source.reset_index(levels)
-    keep = {column_key(name) for name in (*required, *wanted)}
-    table = table_from_frame(
-        source.loc[:, [column_key(str(name)) in keep for name in source.columns]], f"The {role}", required
-    )
-    return Table(table.source, table.cells, [str(name) for name in source.columns])
-
-
-class Clinical:
-    """A second table, with one value per patient in each column that is used."""
-
-    def __init__(self, source: Source, patient: str, wanted: Sequence[str]) -> None:
-        self.table = open_table(source, "joined table", [patient], wanted)
-        self._keys = mapped(patients_in(self.table, patient), folded)
-        self.notes: list[str] = []
-
-    def values(self, name: str, patients: pd.Series, for_all: bool = False) -> pd.Series:
-        """Empty for a patient who is not in the table, or whose rows there disagree."""
-        typed = unify_spelling(self.table.column(name))
-        rows = pd.DataFrame({"key": self._keys.astype(str), "value": typed.astype(str)}).drop_duplicates()
-        rows = rows[~rows["value"].map(is_unknown) | ~rows["key"].duplicated(keep=False)]
-        agreed = rows.drop_duplicates("key", keep=False)
-        if disputed := rows["key"].nunique() - len(agreed):
-            self.notes.append(
-                f"Patients whose rows of the joined table disagree on '{name}', taken as missing: {disputed}."
-            )
-        by_key = dict(zip(agreed["key"], agreed["value"], strict=True))
-        if for_all and (absent := [patient for patient in patients.unique() if folded(patient) not in by_key]):
-            raise InputError(
-                f"{self.table.source}: has no single '{name}' for {listed(absent, 3)}. Give each patient's.",
-                "empty_cell",
-            )
-        return mapped(patients, lambda patient: by_key.get(folded(patient), ""))
-
-    def count_losses(self, patients: pd.Series, scores_source: object) -> None:
-        scored, known = {folded(patient) for patient in patients.unique()}, set(self._keys.unique())
-        if scored.isdisjoint(known):
-            raise InputError(
-                f"{self.table.source}: shares no patient with {scores_source}; they start '{self._keys.iloc[0]}' and "
-                f"'{patients.iloc[0]}'. Name its column of the same identifiers with --join-on.",
-                "empty_join",
-            )
-        self.notes.insert(
-            0,
-            f"The join matched {len(scored & known)} patients; {len(scored - known)} with scores are not in the joined "
-            f"table, and {len(known - scored)} in it have no scores.",
-        )
 
 
 def load_scores(
@@ -153,9 +101,16 @@ def _rows(source: Source, cohort: str, clinical: Clinical | None, columns: Colum
         source,
         "table" if is_main else f"table of cohort '{cohort}'",
         [columns.patient, columns.score],
-        columns.optional,
+        [*columns.optional, *STACKING_COLUMNS],
     )
     patients = patients_in(table, columns.patient)
+    for name in set(STACKING_COLUMNS) - set(map(column_key, columns.optional)):
+        if table.has(name) and (table.column(name).groupby(patients).nunique() > 1).any():
+            raise InputError(
+                f"{table.source}: a patient has rows of more than one '{name}' ({listed(table.column(name).unique())}), "
+                "whose scores would be mixed. Keep the rows of one.",
+                "stacked_scores",
+            )
     if (merged := table.column(columns.patient).nunique() - patients.nunique()) > 0:
         notes.append(f"TCGA sample or slide barcodes were cut to their patient's, which merged {merged} of them.")
 

@@ -27,6 +27,8 @@ MAX_LINE_CHARACTERS = 1 << 20
 CHUNK_ROWS = 2_000
 DELIMITERS = ",;\t"
 
+Source = Path | pd.DataFrame
+
 
 @dataclass(frozen=True)
 class Table:
@@ -77,6 +79,19 @@ def first_line(flagged: "pd.Series[bool]") -> int:
     return int(flagged.index[flagged.to_numpy()][0])
 
 
+def open_table(source: Source, role: str, required: Sequence[str], wanted: Sequence[str] = ()) -> Table:
+    """A file or a DataFrame, whose named index counts as columns. `role` names a DataFrame in messages."""
+    if isinstance(source, Path):
+        return read_table(source, required, wanted)
+    if levels := [name for name in source.index.names if name is not None and name not in source.columns]:
+        source = source.reset_index(levels)
+    keep = {column_key(name) for name in (*required, *wanted)}
+    table = _from_frame(
+        source.loc[:, [column_key(str(name)) in keep for name in source.columns]], f"The {role}", required
+    )
+    return Table(table.source, table.cells, [str(name) for name in source.columns])
+
+
 def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | None = None) -> Table:
     """The header is the first line that holds the required columns, split by comma, semicolon or tab.
 
@@ -102,7 +117,7 @@ def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | No
         raise InputError(f"{path}: is not valid CSV ({error}). Check its quotation marks.", "bad_table") from None
 
 
-def table_from_frame(frame: pd.DataFrame, source: Path | str, required: Sequence[str]) -> Table:
+def _from_frame(frame: pd.DataFrame, source: Path | str, required: Sequence[str]) -> Table:
     """Rows are numbered from 1."""
     header = [column_key(str(name)) for name in frame.columns]
     _check_header(source, header, header)
@@ -126,9 +141,7 @@ def _read_parquet(path: Path, required: Sequence[str], keep: Collection[str] | N
         if absent := [name for name in required if column_key(name) not in map(column_key, names)]:
             raise _missing_column(path, absent[0], names)
         kept = [name for name in names if keep is None or column_key(name) in keep]
-        table = table_from_frame(
-            file.read(kept).to_pandas(ignore_metadata=True, integer_object_nulls=True), path, required
-        )
+        table = _from_frame(file.read(kept).to_pandas(ignore_metadata=True, integer_object_nulls=True), path, required)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: is not a Parquet file ({error}). Export it again.", "bad_table") from None
     return Table(path, table.cells, names)
