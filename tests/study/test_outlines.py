@@ -106,6 +106,8 @@ def test_a_named_negative_class_and_a_scope():
     ("value", "label"),
     [
         ("kras", POSITIVE),
+        ("KRAS.", POSITIVE),
+        ("N.A.", UNLABELLED),
         ("EGFR", NEGATIVE),
         ("NA", UNLABELLED),
         ("Not Reported", UNLABELLED),

@@ -107,7 +107,7 @@ def _rows(source: Source, cohort: str, clinical: Clinical | None, columns: Colum
     for name in set(STACKING_COLUMNS) - set(map(column_key, columns.optional)):
         if table.has(name) and (table.column(name).groupby(patients).nunique() > 1).any():
             raise InputError(
-                f"{table.source}: a patient has rows of more than one '{name}' ({listed(table.column(name).unique())}), "
+                f"{table.source}: a patient has more than one '{name}' ({listed(table.column(name).unique())}), "
                 "whose scores would be mixed. Keep the rows of one.",
                 "stacked_scores",
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 # What R, pandas, Excel, the GDC and people write for a missing value.
 UNKNOWN = re.compile(
-    r"|na|n/a|n\.a\.?|<na>|nan|null|missing|unknown|unk|pending|indeterminate|\?+|\.|'?-+"
+    r"|na|n/a|n\.a|<na>|nan|null|missing|unknown|unk|pending|indeterminate|\?+|'?-+"
     r"|not (available|applicable|reported|evaluated|tested|done|known|assessed)"
     r"|\[(not .*|unknown|discrepancy|pending)\]|#(n/a|value!|ref!|div/0!|num!|name\?|null!)"
 )
@@ -16,8 +16,8 @@ WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0+")
 
 
 def folded(text: str) -> str:
-    """Letter case, spacing and how an accent is encoded do not matter, and 1.0 is 1."""
-    text = unicodedata.normalize("NFC", " ".join(text.split())).casefold()
+    """Letter case, spacing, a final full stop and how a letter is encoded do not matter, and 1.0 is 1."""
+    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold().removesuffix(".")
     return whole[1] if (whole := WHOLE_WITH_DECIMALS.fullmatch(text)) else text
 
 
@@ -26,7 +26,7 @@ def is_unknown(text: str) -> bool:
 
 
 def column_key(name: str) -> str:
-    return unicodedata.normalize("NFC", "_".join(name.split())).casefold()
+    return unicodedata.normalize("NFKC", "_".join(name.split())).casefold()
 
 
 def number(text: str) -> float | None:
