@@ -72,8 +72,8 @@ def write_study(trial: Trial, folder: Path) -> Path:
 
 
 def _colon_study(folder: Path, seed: int) -> dict[str, Any]:
-    """One field for each case and class. A random quarter of the cases is external; the year is in a case's number."""
-    slides = pd.read_csv(COLON / "slides.csv").groupby(["patient", "tissue"]).sample(1, random_state=seed)
+    """All 711 fields. A random quarter of the cases is external; the year is in a case's number."""
+    slides = pd.read_csv(COLON / "slides.csv")
     cases = np.random.default_rng(seed).permutation(slides["patient"].unique().tolist())
     slides["cohort"] = np.where(slides["patient"].isin(cases[: len(cases) // 4]), "external", "internal")
     slides["year"] = slides["patient"].str.extract(r"(\d\d)", expand=False)

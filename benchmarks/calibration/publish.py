@@ -1,6 +1,5 @@
 """Writes measured tables into docs/calibration.md, and says whether the targets were met."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +21,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def publish(part: str, targets: Sequence[Target], tables: dict[str, str], write: bool) -> int:
-    """Replaces what stands between each table's markers. Returns the exit status."""
+    """Prints the tables and returns the exit status."""
     rows = [(each.quantity, each.wanted, each.measured, "yes" if each.met else "**no**") for each in targets]
     tables = {f"{part} targets": table(["Quantity", "Target", "Measured", "Met"], rows), **tables}
     print(*tables.values(), sep="\n\n")
     if write:
-        page = PAGE.read_text()
-        for name, text in tables.items():
-            before, _, after = re.split(f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page)
-            page = f"{before}{text}\n{after}"
-        PAGE.write_text(page)
+        fill_in(tables)
     return int(not all(each.met for each in targets))
+
+
+def fill_in(tables: dict[str, str], path: Path = PAGE) -> None:
+    """Replaces what stands between each table's markers."""
+    page = path.read_text()
+    for name, text in tables.items():
+        before, after = page.split(start := f"<!-- {name} -->\n")
+        page = f"{before}{start}\n{text}\n\n{after[after.index('<!-- end -->') :]}"
+    path.write_text(page)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.calibration.publish import PAGE, fill_in
 from benchmarks.calibration.scores import SCENARIOS, simulate
 
 ROWS = [(part, name) for part, scenarios in SCENARIOS.items() if part != "coverage" for name in scenarios]
@@ -18,3 +19,14 @@ def test_pure_shortcuts_are_convicted_and_do_not_pass(part, name):
 
     assert percentages["deceptive"] >= 90
     assert percentages["pass"] == 0
+
+
+def test_every_table_has_its_place_in_the_page_and_is_replaced_whole(tmp_path):
+    names = [*SCENARIOS, "rivals", "scores targets", "pixels targets", "planted", "honest"]
+    page = tmp_path / "page.md"
+    page.write_text(PAGE.read_text())
+
+    for text in ("| old |", "| new |"):
+        fill_in(dict.fromkeys(names, text), page)
+
+    assert (page.read_text().count("| new |"), page.read_text().count("| old |")) == (len(names), 0)
