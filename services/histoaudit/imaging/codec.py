@@ -3,6 +3,7 @@
 from typing import Any
 
 import imagecodecs
+import numpy as np
 from numpy.typing import NDArray
 
 JPEG_QUALITY = 90
@@ -11,6 +12,7 @@ PNG_SIGNATURE = b"\x89PNG"
 
 
 def encode(pixels: NDArray[Any], encoding: str) -> bytes:
+    pixels = np.ascontiguousarray(pixels)
     if encoding == "png":
         return bytes(imagecodecs.png_encode(pixels, level=PNG_LEVEL))
     return bytes(imagecodecs.jpeg8_encode(pixels, level=JPEG_QUALITY, subsampling="420"))
