@@ -1,4 +1,4 @@
-"""Python entry points. Each imports its heavy dependencies when it is called."""
+"""Python entry points. Importing them needs only the base install; extras load when a call needs them."""
 
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import Run, run_study

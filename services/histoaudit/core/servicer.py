@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -28,13 +29,13 @@ class _CallEnded(Exception):
     """The caller cancelled, or its deadline passed."""
 
 
-class Servicer:
+class Servicer(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._blobs = open_blobs(settings)
 
-    def register(self, server: grpc.Server) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def register(self, server: grpc.Server) -> None: ...
 
     def answer(
         self,

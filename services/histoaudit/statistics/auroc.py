@@ -46,6 +46,11 @@ class Scored:
         return self.by_patient(self.label), self.by_patient(~self.label)
 
     @property
+    def rarer_label_rows(self) -> Values:
+        """Each patient's number of rows of their rarer label: 0 unless they have both."""
+        return np.minimum(*self.rows_by_class)
+
+    @property
     def patients(self) -> int:
         return int(np.count_nonzero(np.add(*self.rows_by_class)))
 

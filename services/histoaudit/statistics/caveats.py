@@ -18,7 +18,7 @@ def notes(claim: Claim, evidence: Evidence, internal: Cohort, copies: Copies) ->
             f"patients, or a prevalence over {MAX_PREVALENCE_GAP:.2f} from the cohort's."
         )
     if internal.unit != "patient":
-        mixed_patients = np.count_nonzero(np.minimum(*internal.raw().rows_by_class))
+        mixed_patients = np.count_nonzero(internal.raw().rarer_label_rows)
         found.append(
             f"The label varies within {mixed_patients} patients, so {internal.unit}s are counted, not patients."
         )

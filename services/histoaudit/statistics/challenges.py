@@ -1,6 +1,7 @@
 """What the checks that can convict share: a comparison of two AUROCs that waits for its ruling."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -38,7 +39,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Challenge:
+class Challenge(ABC):
     kind: ClassVar[CheckKind]
     subject: str
     lost: SkillLost
@@ -62,8 +63,8 @@ class Challenge:
             return self.as_check(context, NO_SKILL)
         return self.rule(self.lost.finding(context.claim.thresholds, context.failable_checks), context)
 
-    def rule(self, finding: Finding, context: Context) -> Check:
-        raise NotImplementedError
+    @abstractmethod
+    def rule(self, finding: Finding, context: Context) -> Check: ...
 
     def has_skill(self, context: Context) -> bool:
         return context.skill_shown and self.lost.skill > 0

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from histoaudit.core.recipes import Thresholds
 from histoaudit.core.results import INTERNAL, Check
 from histoaudit.statistics.auroc import Scored, auroc
@@ -21,7 +19,7 @@ def skill_of(cohort: Cohort, rows: Scored, estimate: Estimate, thresholds: Thres
     check = skill(estimate, rows.rarer_class_patients, thresholds)
     if check.outcome != "fail" or cohort.unit != "tile":
         return check
-    mixed = np.minimum(*rows.rows_by_class) > 0
+    mixed = rows.rarer_label_rows > 0
     patients = replace(cohort, tiles=cohort.tiles[~mixed[rows.patient]], unit="patient")
     if mixed.mean() > FEW_MIXED_PATIENTS_SHARE or not (others := patients.scored()).rarer_class_patients:
         return check

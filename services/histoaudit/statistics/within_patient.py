@@ -85,7 +85,7 @@ class ByPatient(Challenge):
 
 
 def by_patient(rows: Scored, reference: Estimate, label_error: float = 0.0) -> Challenge | Check:
-    rarer, total = np.minimum(*rows.rows_by_class), np.add(*rows.rows_by_class)
+    rarer, total = rows.rarer_label_rows, np.add(*rows.rows_by_class)
     if (count := np.count_nonzero(rarer)) < MIN_PATIENTS:
         detail = f"{count} patients have both labels; the check by patient needs {MIN_PATIENTS}."
         return not_run("confounder", BY_PATIENT, "too_few_patients", detail, required=False)
@@ -101,8 +101,9 @@ def by_patient(rows: Scored, reference: Estimate, label_error: float = 0.0) -> C
 def region_truth(subject: str, regions: Scored, has_truth: Flags) -> Challenge | Check:
     """`regions` are all of one size, labelled by their own truth where they have one and by their slide's if not."""
     tested = regions.where(has_truth)
-    rarer, total = np.minimum(*tested.rows_by_class), np.add(*tested.rows_by_class)
-    informative = (rarer >= MIN_RARER_REGIONS) & (rarer >= MIN_RARER_SHARE * total - 1e-9)
+    rarer, total = tested.rarer_label_rows, np.add(*tested.rows_by_class)
+    needed = np.maximum(MIN_RARER_REGIONS, np.ceil(MIN_RARER_SHARE * total - 1e-9))
+    informative = rarer >= needed
     if (count := int(informative.sum())) < MIN_PATIENTS:
         return not_run(
             "region",
@@ -114,7 +115,6 @@ def region_truth(subject: str, regions: Scored, has_truth: Flags) -> Challenge |
             more_patients=MIN_PATIENTS - count,
         )
     # In a large cohort, assay errors alone make ten patients look mixed, and no model can tell their regions apart.
-    needed = np.maximum(MIN_RARER_REGIONS, np.ceil(MIN_RARER_SHARE * total - 1e-9))
     possible = total >= 2 * needed
     by_errors = bdtrc(needed[possible] - 1, total[possible].astype(int), MAX_LABEL_ERROR).sum()
     lost = _lost_among(tested, auroc(regions), informative)
