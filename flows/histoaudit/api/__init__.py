@@ -1,8 +1,18 @@
 """Python entry points. Importing them needs only the base install; extras load when a call needs them."""
 
+from histoaudit.api.labels import label_mutations
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import Run, run_study
 from histoaudit.api.tiles import TiledFile, tile_slides
 from histoaudit.core.errors import HistoauditError, InputError
 
-__all__ = ["HistoauditError", "InputError", "Run", "TiledFile", "audit_scores", "run_study", "tile_slides"]
+__all__ = [
+    "HistoauditError",
+    "InputError",
+    "Run",
+    "TiledFile",
+    "audit_scores",
+    "label_mutations",
+    "run_study",
+    "tile_slides",
+]

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
 from histoaudit.cli.scores import scores
 from histoaudit.core.errors import HistoauditError, InputError
@@ -61,6 +62,7 @@ def run(
 
 
 app.command()(scores)
+app.command()(labels)
 
 
 @app.command()

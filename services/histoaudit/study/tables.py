@@ -23,6 +23,8 @@ MAX_TABLE_BYTES = 4 << 30
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 MAX_LINES_ABOVE_HEADER = 50
+MAX_COMMENT_LINES = 20_000  # some tools copy a whole VCF header into their MAF
+MAX_COMMENT_CHARACTERS = 4096
 MAX_LINE_CHARACTERS = 1 << 20
 CHUNK_ROWS = 2_000
 DELIMITERS = ",;\t"
@@ -149,7 +151,11 @@ def _read_parquet(path: Path, required: Sequence[str], keep: Collection[str] | N
 
 def _find_header(path: Path, lines: Iterator[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
     closest: tuple[int, list[str]] = (-1, [])
-    for line_number, line in enumerate(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1), start=1):
+    comments = 0
+    for line_number, line in enumerate(lines, start=1):
+        if line_number - comments > MAX_LINES_ABOVE_HEADER + 1:
+            break
+        comments += line.startswith("#") and len(line) < MAX_COMMENT_CHARACTERS and comments < MAX_COMMENT_LINES
         for delimiter in DELIMITERS:
             header = [column_key(cell) for cell in next(_reader([line], delimiter, strict=False), [])]
             found = sum(name in header for name in required)
