@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from histoaudit.core.errors import InputError
 from histoaudit.core.recipes import DEFAULT_REFERENCE
 from histoaudit.imaging.edits import displace, masked_and_controls
 from histoaudit.imaging.reference import to_stains
-from histoaudit.segmentation.watershed import segment_nuclei
+from histoaudit.segmentation.watershed import WatershedSegmenter
 from tests.support.needs import shared
 
-STAINS = to_stains(DEFAULT_REFERENCE)
+WATERSHED = WatershedSegmenter(to_stains(DEFAULT_REFERENCE))
 PINK, PURPLE = (225, 150, 190), (70, 40, 120)
 
 
@@ -25,7 +24,7 @@ def with_discs(centres, radius=7):
 def test_touching_nuclei_are_split():
     tile, mask = with_discs([(20, 20), (60, 50), (60, 62)])
 
-    instances = segment_nuclei(tile, 0.5, STAINS)
+    instances = WATERSHED.segment(tile, 0.5).instances
 
     assert sorted([instances[20, 20], instances[60, 50], instances[60, 62]]) == [1, 2, 3]
     assert ((instances > 0) == mask).mean() > 0.99
@@ -34,18 +33,21 @@ def test_touching_nuclei_are_split():
 @pytest.mark.parametrize("colour", [PINK, (250, 250, 250)])
 def test_a_tile_without_nuclei_has_none(colour):
     tile = np.random.default_rng(0).normal(colour, 4, (96, 96, 3)).clip(0, 255).astype(np.uint8)
-    assert not segment_nuclei(tile, 0.5, STAINS).any()
+    assert not WATERSHED.segment(tile, 0.5).instances.any()
 
 
-def test_nuclei_are_not_guessed_at_low_power():
-    with pytest.raises(InputError, match="too small"):
-        segment_nuclei(with_discs([(20, 20)])[0], 2.0, STAINS)
+@pytest.mark.parametrize("ink", [(40, 40, 40), (20, 90, 190), (40, 140, 90)])
+def test_ink_is_not_taken_for_nuclei(ink):
+    tile, mask = with_discs([(20, 20), (20, 70)])
+    tile[50:] = ink
+
+    assert ((WATERSHED.segment(tile, 0.5).instances > 0) == mask).mean() > 0.99
 
 
 def test_real_nuclei_are_found_without_covering_the_tissue():
     hits, areas = [], []
     for name, points in list(pd.read_csv(shared("breast/nuclei_points.csv")).groupby("slide"))[3::12]:
-        mask = segment_nuclei(np.array(Image.open(shared("breast") / name)), 0.5, STAINS) > 0
+        mask = WATERSHED.segment(np.array(Image.open(shared("breast") / name)), 0.5).instances > 0
         hits += list(mask[points["y"].clip(upper=len(mask) - 1), points["x"].clip(upper=mask.shape[1] - 1)])
         areas.append(mask.mean())
 

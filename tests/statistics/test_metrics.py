@@ -9,7 +9,6 @@ from sklearn.metrics import balanced_accuracy_score, recall_score, roc_auc_score
 from histoaudit.statistics.auroc import Scored, auroc, effective_patients
 from histoaudit.statistics.jackknife import proportion_interval
 from histoaudit.statistics.leak import leak_test
-from histoaudit.statistics.overlap import nuclei_gradient
 from histoaudit.statistics.performance import auroc_alone, performance
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort, as_scored
@@ -130,16 +129,6 @@ def test_the_leak_test_has_its_size_when_site_predicts_the_label():
 
     assert 0.02 <= np.mean([p(seed) <= 0.05 for seed in range(300)]) <= 0.08
     assert p(0, shortcut=2) < 0.001
-
-
-def test_the_nuclei_gradient_score_counts_flat_maps_apart():
-    nuclei = np.array([[1, 2, 0, 0, 0]])
-    maps = [np.array([[255, 127, 128, 200, 130]]), np.array([[128, 255, 0, 0, 0]]), np.zeros((1, 5))]
-
-    overlap = nuclei_gradient(["a", "b", "b"], [(saliency, nuclei) for saliency in maps])
-
-    assert (overlap.tiles, overlap.flat_maps, overlap.nuclei_type) == (2, 1, "untyped")
-    assert (overlap.score.value, overlap.area_baseline.value) == pytest.approx(((0.25 + 1) / 2, 0.4))
 
 
 def test_what_an_attribute_predicts_alone_is_neither_flattered_nor_reversed():

@@ -93,7 +93,7 @@ def test_a_bad_table_is_refused_with_its_line(load, old, new, message):
         (STUDY + "fold: 3\n", "unknown key 'fold'; did you mean 'folds'"),
         (STUDY + "    atributes: [y]\n", "unknown key 'tasks.t.atributes'; did you mean 'attributes'"),
         (STUDY + "    attributes: [y]\n", "line 6: the key 'attributes' appears twice"),
-        (STUDY + "    relies_on: tumour nuclei\n", "untyped"),
+        (STUDY + "    relies_on: glands\n", "a column of mask files"),
         (STUDY + "    within: Tumor\n", None),
         (STUDY + "models: [vgg]\n", "'resnet18', 'resnet34'"),
         (STUDY + "training: {epochs: 0}\n", "epochs"),

@@ -66,7 +66,7 @@ def test_the_model_learns_from_pixels_and_every_check_runs(small_run):
     }
     assert checks["feature", "nuclei"].challenged_auroc < checks["feature", "nuclei"].control_auroc - 0.1
     assert [checks["nuisance", name].challenged_auroc > 0.8 for name in ("stain", "background", "ink")] == [True] * 3
-    assert tumour.nuclei_gradient.excess_over_area.low > 0
+    assert tumour.nuclei.overlap[0].baselines[0].enrichment.low > 1
 
 
 def test_the_unreadable_slide_is_listed_and_everyone_else_is_tested_once(small_run):
@@ -157,7 +157,7 @@ def test_coarse_plain_images_with_a_reference_and_random_weights(tmp_path):
 
     assert run.result.tiles.reference.haematoxylin != (0.5626, 0.7201, 0.4062)
     assert [check.outcome for check in run.audits[0].checks if check.kind == "feature"] == ["not_run"]
-    assert run.audits[0].nuclei_gradient is None
+    assert run.audits[0].nuclei is None
     assert "started from random weights" in run.report.read_text()
 
 

@@ -1,6 +1,7 @@
 """Python entry points. Importing them needs only the base install; extras load when a call needs them."""
 
 from histoaudit.api.labels import label_mutations
+from histoaudit.api.nuclei import evaluate_segmenter, segment_nuclei, train_segmenter
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import Run, run_study
 from histoaudit.api.tiles import TiledFile, tile_slides
@@ -12,7 +13,10 @@ __all__ = [
     "Run",
     "TiledFile",
     "audit_scores",
+    "evaluate_segmenter",
     "label_mutations",
     "run_study",
+    "segment_nuclei",
     "tile_slides",
+    "train_segmenter",
 ]

@@ -56,6 +56,7 @@ def run_study(
     store = Store.open(settings)
     make_output_folder(folder)
     with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
+        from histoaudit.api.expectations import stage_expectations
         from histoaudit.api.services import connect
         from histoaudit.api.weights import stage_weights
         from histoaudit.flows.launch import launch
@@ -63,9 +64,9 @@ def run_study(
         from histoaudit.flows.plan import put_plan
         from histoaudit.flows.session import Session
 
-        plan_key = put_plan(
-            store, study, {model.name: stage_weights(store, model, study.path) for model in study.spec.models}
-        )
+        expectations = stage_expectations(store, study)
+        weights: dict[str, str] = {model.name: stage_weights(store, model, study.path) for model in study.spec.models}
+        plan_key = put_plan(store, study, weights, expectations)
         with connect(settings) as client:
             session = Session(store, client, monitor or Monitor())
             record = launch(session, plan_key, settings.parallel_calls, prefect_server)

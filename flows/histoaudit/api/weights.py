@@ -20,16 +20,15 @@ def stage_weights(store: Store, model: ModelSpec, study_path: Path) -> str:
     path = None if model.weights == IMAGENET else locate(model.weights, study_path)
 
     def compute() -> Product:
-        from histoaudit.models.pretrained import imagenet_weights, weights_from_file
+        from histoaudit.models.pretrained import starting_weights
 
-        data = weights_from_file(model.name, path) if path else imagenet_weights(model.name)
-        return Product({"weights": store.put(data, "safetensors")})
+        return Product({"weights": store.put(starting_weights(model.name, path), "safetensors")})
 
-    inputs = {"source": _sha256(path) if path else "imagenet-v1"}
+    inputs = {"source": file_sha256(path, MAX_WEIGHTS_BYTES) if path else "imagenet-v1"}
     return INITIAL_WEIGHTS.run_once(store, inputs, {"architecture": model.name}, compute).manifest.objects["weights"]
 
 
-def _sha256(path: Path) -> str:
-    require_file(path, MAX_WEIGHTS_BYTES)
+def file_sha256(path: Path, limit_bytes: int | None = None) -> str:
+    require_file(path, limit_bytes)
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

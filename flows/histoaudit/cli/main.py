@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from histoaudit.cli import nuclei
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
 from histoaudit.cli.scores import scores
@@ -62,6 +63,7 @@ def run(
 
 
 app.command()(scores)
+app.add_typer(nuclei.app, name="nuclei")
 app.command()(labels)
 
 

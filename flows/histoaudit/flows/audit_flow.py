@@ -32,5 +32,5 @@ def _audit(plan_key: str) -> str:
     datasets = [build_dataset(study, cohort, name) for name in plan.spec.tasks]
     models_by_task = train_all(plan, datasets, cohort.recipe)
     survey = cohort.survey()
-    audited = [each for networks in models_by_task.values() for each in audit_task(plan.spec, survey, networks)]
+    audited = [each for networks in models_by_task.values() for each in audit_task(plan, survey, networks)]
     return put_outputs(plan_key, study, cohort, audited)

@@ -6,6 +6,7 @@ import pandas as pd
 
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import INTERNAL
+from histoaudit.core.tile_lists import MASK_IMAGES
 from histoaudit.flows.evidence import Audited
 from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import TiledCohort
@@ -61,9 +62,11 @@ def _tiles(explained: pd.DataFrame) -> list[TileExhibit]:
     chosen = pd.concat([positive, negative])
     store = current_session().store
     tiles, saliency = (PackedImages(store, chosen, name) for name in ("tile", "saliency"))
-    masks = PackedImages(store, chosen, "mask") if "mask_object" in chosen else None
+    masks = [PackedImages(store, chosen, name) for name in MASK_IMAGES if f"{name}_object" in chosen]
     return [
-        TileExhibit(tiles[i], saliency[i], masks[i] if masks else None, bool(label), bool(call), score)
+        TileExhibit(
+            tiles[i], saliency[i], (masks[0][i], masks[1][i]) if masks else None, bool(label), bool(call), score
+        )
         for i, (label, call, score) in enumerate(
             chosen[["label", "explains_positive", "score"]].itertuples(index=False)
         )

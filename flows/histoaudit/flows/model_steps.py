@@ -8,20 +8,27 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.messages import to_message
+from histoaudit.core.nuclei import FeatureSource
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.results import EXTERNAL_FOLD
+from histoaudit.core.results import EXTERNAL_FOLD, MaskingForm
 from histoaudit.core.stages import Outcome
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, put_tile_list
 from histoaudit.flows.calls import fan_out, fan_out_tolerating
 from histoaudit.flows.dataset import Dataset
+from histoaudit.flows.masks import mask_request
 from histoaudit.flows.plan import Plan
 from histoaudit.flows.session import current_session
 from histoaudit.v1 import training_pb2
 from histoaudit.v1.attribution_pb2 import ExplainTilesRequest
-from histoaudit.v1.inference_pb2 import ScoreMaskedRequest, ScoreTilesRequest, ScoreWithoutNuisancesRequest
-from histoaudit.v1.segmentation_pb2 import SegmentNucleiRequest
+from histoaudit.v1.inference_pb2 import (
+    MASKING_FORM_PAPER,
+    MASKING_FORM_UNSPECIFIED,
+    ScoreMaskedRequest,
+    ScoreTilesRequest,
+    ScoreWithoutNuisancesRequest,
+)
 
 SHARD_TILES = 4096  # the work that one retry can lose, and that one replica takes at a time
 
@@ -48,11 +55,12 @@ def _beside(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFram
     return pd.concat(parts).sort_index().join(_in_order(parts, results))
 
 
-def with_nuclei(tiles: pd.DataFrame, recipe: TileRecipe) -> pd.DataFrame | None:
+def with_masks(tiles: pd.DataFrame, recipe: TileRecipe, source: FeatureSource) -> pd.DataFrame | None:
     """The tiles with their masks, or None where nuclei are too small to find."""
     parts = list(shards(tiles))
-    requests = [SegmentNucleiRequest(tiles=put_tile_list(current_session().store, part, recipe)) for part in parts]
-    results = fan_out_tolerating("Finding nuclei", requests, lambda error: error.reason == "too_coarse_for_nuclei")
+    requests = [mask_request(current_session().store, part, recipe, source) for part in parts]
+    step = f"Finding {source.subject}"
+    results = fan_out_tolerating(step, requests, lambda error: error.reason == "too_coarse_for_nuclei")
     outcomes = [each for each in results if isinstance(each, Outcome)]
     return _beside(parts, gather(outcomes, "index", "image_index")) if len(outcomes) == len(parts) else None
 
@@ -75,14 +83,23 @@ class FoldModels:
         )
         return _beside(parts, gather(outcomes, "tiles", "scores")[["score"]]), outcomes
 
-    def score_masked(self, tiles: pd.DataFrame, draws: int) -> pd.DataFrame:
+    def score_masked(
+        self, tiles: pd.DataFrame, form: MaskingForm, types: Sequence[str], nucleus_type: str, draws: int
+    ) -> pd.DataFrame:
+        as_paper = form == "paper"
         parts, outcomes = self._each_shard(
-            "Masking nuclei",
+            "Masking the expected feature",
             tiles,
-            locator_columns("mask"),
+            locator_columns("types") + locator_columns("other_types") * as_paper,
             lambda models, key: ScoreMaskedRequest(
-                models=models, tiles=key, control_draws=draws, seed=self.dataset.seed
+                models=models,
+                tiles=key,
+                control_draws=draws,
+                seed=self.dataset.seed,
+                form=MASKING_FORM_PAPER if as_paper else MASKING_FORM_UNSPECIFIED,
+                nucleus_type=nucleus_type,
             ),
+            types,
         )
         return _in_order(parts, gather(outcomes, "scores", "scores"))
 
@@ -96,23 +113,30 @@ class FoldModels:
         )
         return _in_order(parts, gather(outcomes, "scores", "scores"))
 
-    def explain(self, tiles: pd.DataFrame) -> pd.DataFrame:
+    def explain(self, tiles: pd.DataFrame, random_weights_seed: int | None = None) -> pd.DataFrame:
         parts, outcomes = self._each_shard(
             "Computing saliency",
             tiles,
             [],
-            lambda models, key: ExplainTilesRequest(model=models[0], tiles=key),
+            lambda models, key: ExplainTilesRequest(
+                model=models[0], tiles=key, random_weights_seed=random_weights_seed
+            ),
         )
-        return _beside(parts, gather(outcomes, "index", "image_index"))
+        return _in_order(parts, gather(outcomes, "index", "image_index"))
 
     def _each_shard(
-        self, step: str, tiles: pd.DataFrame, columns: list[str], request: Callable[[list[str], str], Any]
+        self,
+        step: str,
+        tiles: pd.DataFrame,
+        columns: list[str],
+        request: Callable[[list[str], str], Any],
+        types: Sequence[str] = (),
     ) -> tuple[list[pd.DataFrame], list[Outcome]]:
         parts, requests = list(shards(tiles)), []
         for part in parts:
             fold = part["fold"].iloc[0]
             models = self.trained if fold == EXTERNAL_FOLD else [self.trained[fold]]
-            key = put_tile_list(current_session().store, part, self.recipe, columns)
+            key = put_tile_list(current_session().store, part, self.recipe, columns, types)
             requests.append(request([model.key for model in models], key))
         return parts, fan_out(step, requests)
 

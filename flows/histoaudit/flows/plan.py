@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 import shapely
 
+from histoaudit.core.nuclei import Expectation
 from histoaudit.core.recipes import Mark
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
@@ -22,10 +23,11 @@ class Plan(Schema):
     outlines: str
     repairs_by_annotation: dict[str, int]
     initial_weights: dict[str, str]  # by model
+    expectations: dict[str, Expectation]  # by task
     planted: Mark | None
 
 
-def put_plan(store: Store, study: Study, initial_weights: dict[str, str]) -> str:
+def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expectations: dict[str, Expectation]) -> str:
     areas = [(path, name, area.wkb) for path, drawn in study.outlines.items() for name, area in drawn.areas.items()]
     plan = Plan(
         study_path=str(study.path),
@@ -35,6 +37,7 @@ def put_plan(store: Store, study: Study, initial_weights: dict[str, str]) -> str
         outlines=put_table(store, pd.DataFrame(areas, columns=["annotation", "name", "wkb"]), "outlines"),
         repairs_by_annotation={path: drawn.repaired for path, drawn in study.outlines.items()},
         initial_weights=initial_weights,
+        expectations=expectations,
         planted=study.planted,
     )
     return store.put_json(plan)

@@ -25,19 +25,19 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhistoaudit/v1/attribution.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"{\n\x13\x45xplainTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x36\n\x0f\x65xplained_class\x18\x04 \x01(\x0e\x32\x1d.histoaudit.v1.ExplainedClass\"u\n\x14\x45xplainTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*m\n\x0e\x45xplainedClass\x12\x1f\n\x1b\x45XPLAINED_CLASS_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45XPLAINED_CLASS_POSITIVE\x10\x01\x12\x1c\n\x18\x45XPLAINED_CLASS_NEGATIVE\x10\x02\x32o\n\x12\x41ttributionService\x12Y\n\x0c\x45xplainTiles\x12\".histoaudit.v1.ExplainTilesRequest\x1a#.histoaudit.v1.ExplainTilesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhistoaudit/v1/attribution.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"\xb5\x01\n\x13\x45xplainTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x36\n\x0f\x65xplained_class\x18\x04 \x01(\x0e\x32\x1d.histoaudit.v1.ExplainedClass\x12 \n\x13random_weights_seed\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x16\n\x14_random_weights_seed\"u\n\x14\x45xplainTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*m\n\x0e\x45xplainedClass\x12\x1f\n\x1b\x45XPLAINED_CLASS_UNSPECIFIED\x10\x00\x12\x1c\n\x18\x45XPLAINED_CLASS_POSITIVE\x10\x01\x12\x1c\n\x18\x45XPLAINED_CLASS_NEGATIVE\x10\x02\x32o\n\x12\x41ttributionService\x12Y\n\x0c\x45xplainTiles\x12\".histoaudit.v1.ExplainTilesRequest\x1a#.histoaudit.v1.ExplainTilesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'histoaudit.v1.attribution_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EXPLAINEDCLASS']._serialized_start=322
-  _globals['_EXPLAINEDCLASS']._serialized_end=431
-  _globals['_EXPLAINTILESREQUEST']._serialized_start=78
-  _globals['_EXPLAINTILESREQUEST']._serialized_end=201
-  _globals['_EXPLAINTILESRESPONSE']._serialized_start=203
-  _globals['_EXPLAINTILESRESPONSE']._serialized_end=320
-  _globals['_ATTRIBUTIONSERVICE']._serialized_start=433
-  _globals['_ATTRIBUTIONSERVICE']._serialized_end=544
+  _globals['_EXPLAINEDCLASS']._serialized_start=381
+  _globals['_EXPLAINEDCLASS']._serialized_end=490
+  _globals['_EXPLAINTILESREQUEST']._serialized_start=79
+  _globals['_EXPLAINTILESREQUEST']._serialized_end=260
+  _globals['_EXPLAINTILESRESPONSE']._serialized_start=262
+  _globals['_EXPLAINTILESRESPONSE']._serialized_end=379
+  _globals['_ATTRIBUTIONSERVICE']._serialized_start=492
+  _globals['_ATTRIBUTIONSERVICE']._serialized_end=603
 # @@protoc_insertion_point(module_scope)

@@ -11,10 +11,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    from typing import TypeAlias as _TypeAlias
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -52,6 +52,7 @@ class ExplainTilesRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
     EXPLAINED_CLASS_FIELD_NUMBER: _builtins.int
+    RANDOM_WEIGHTS_SEED_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     model: _builtins.str
@@ -60,6 +61,8 @@ class ExplainTilesRequest(_message.Message):
     """Key of a tile list, made by the model's own recipe."""
     explained_class: Global___ExplainedClass.ValueType
     """The class to explain."""
+    random_weights_seed: _builtins.int
+    """If set, explain the model's architecture with random weights from this seed instead, as a baseline."""
     def __init__(
         self,
         *,
@@ -67,12 +70,15 @@ class ExplainTilesRequest(_message.Message):
         model: _builtins.str = ...,
         tiles: _builtins.str = ...,
         explained_class: Global___ExplainedClass.ValueType = ...,
+        random_weights_seed: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_random_weights_seed", b"_random_weights_seed", "random_weights_seed", b"random_weights_seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["explained_class", b"explained_class", "model", b"model", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_random_weights_seed", b"_random_weights_seed", "explained_class", b"explained_class", "model", b"model", "random_weights_seed", b"random_weights_seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__random_weights_seed: _TypeAlias = _typing.Literal["random_weights_seed"]  # noqa: Y015
+    _WhichOneofArgType__random_weights_seed: _TypeAlias = _typing.Literal["_random_weights_seed", b"_random_weights_seed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__random_weights_seed) -> _WhichOneofReturnType__random_weights_seed | None: ...
 
 Global___ExplainTilesRequest: _TypeAlias = ExplainTilesRequest  # noqa: Y015
 

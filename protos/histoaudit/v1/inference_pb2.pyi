@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from histoaudit.v1 import common_pb2 as _common_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,26 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _MaskingForm:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _MaskingFormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MaskingForm.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MASKING_FORM_UNSPECIFIED: _MaskingForm.ValueType  # 0
+    """The audit's: its pixels are filled in. The controls fill in the same mask, displaced."""
+    MASKING_FORM_PAPER: _MaskingForm.ValueType  # 1
+    """The paper's: the stem's activations are zeroed. The one control uses the tile's "other_types" image."""
+
+class MaskingForm(_MaskingForm, metaclass=_MaskingFormEnumTypeWrapper):
+    """How a feature is taken away."""
+
+MASKING_FORM_UNSPECIFIED: MaskingForm.ValueType  # 0
+"""The audit's: its pixels are filled in. The controls fill in the same mask, displaced."""
+MASKING_FORM_PAPER: MaskingForm.ValueType  # 1
+"""The paper's: the stem's activations are zeroed. The one control uses the tile's "other_types" image."""
+Global___MaskingForm: _TypeAlias = MaskingForm  # noqa: Y015
 
 @_typing.final
 class ScoreTilesRequest(_message.Message):
@@ -94,14 +115,20 @@ class ScoreMaskedRequest(_message.Message):
     TILES_FIELD_NUMBER: _builtins.int
     CONTROL_DRAWS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    FORM_FIELD_NUMBER: _builtins.int
+    NUCLEUS_TYPE_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
-    """Key of a tile list with "mask" images, made by the models' own recipe."""
+    """Key of a tile list with "types" images, made by the models' own recipe."""
     control_draws: _builtins.int
-    """Displaced copies of each mask to score, from 1 to 100."""
+    """Displaced copies of each mask to score, from 1 to 100. The paper's form ignores it."""
     seed: _builtins.int
     """Decides the displacements."""
+    form: Global___MaskingForm.ValueType
+    """How the feature is taken away."""
+    nucleus_type: _builtins.str
+    """One of the tile list's types. Empty means all nuclei. Naming one for untyped nuclei is an error."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Manifest keys of trained models. With several, a tile's score is their median."""
@@ -114,10 +141,12 @@ class ScoreMaskedRequest(_message.Message):
         tiles: _builtins.str = ...,
         control_draws: _builtins.int = ...,
         seed: _builtins.int = ...,
+        form: Global___MaskingForm.ValueType = ...,
+        nucleus_type: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "models", b"models", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "form", b"form", "models", b"models", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -64,7 +64,7 @@ class InferenceServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ScoreMasked(self, request, context):
-        """Scores tiles with a mask filled in, and with the same mask displaced as a control.
+        """Scores tiles with their nuclei, or another feature, taken away, and with a control.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,7 @@ class InferenceServiceStub:
     ScoreTiles: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreTilesRequest, _inference_pb2.ScoreTilesResponse]
     """Scores tiles, and slides and patients by their medians."""
     ScoreMasked: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]
-    """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+    """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]
     """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
@@ -48,7 +48,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     ScoreTiles: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreTilesRequest, _inference_pb2.ScoreTilesResponse]  # type: ignore[assignment]
     """Scores tiles, and slides and patients by their medians."""
     ScoreMasked: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]  # type: ignore[assignment]
-    """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+    """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]  # type: ignore[assignment]
     """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
@@ -69,7 +69,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.ScoreMaskedRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreMaskedResponse], _abc.AsyncIterator[_inference_pb2.ScoreMaskedResponse]]:
-        """Scores tiles with a mask filled in, and with the same mask displaced as a control."""
+        """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
 
     @_abc_1.abstractmethod
     def ScoreWithoutNuisances(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n histoaudit/v1/segmentation.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"5\n\x14SegmentNucleiRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05tiles\x18\x02 \x01(\t\"v\n\x15SegmentNucleiResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2s\n\x13SegmentationService\x12\\\n\rSegmentNuclei\x12#.histoaudit.v1.SegmentNucleiRequest\x1a$.histoaudit.v1.SegmentNucleiResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n histoaudit/v1/segmentation.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"H\n\x14SegmentNucleiRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05tiles\x18\x02 \x01(\t\x12\x11\n\tsegmenter\x18\x03 \x01(\t\"v\n\x15SegmentNucleiResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"1\n\x10\x44rawMasksRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05tiles\x18\x02 \x01(\t\"r\n\x11\x44rawMasksResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xc5\x01\n\x13SegmentationService\x12\\\n\rSegmentNuclei\x12#.histoaudit.v1.SegmentNucleiRequest\x1a$.histoaudit.v1.SegmentNucleiResponse0\x01\x12P\n\tDrawMasks\x12\x1f.histoaudit.v1.DrawMasksRequest\x1a .histoaudit.v1.DrawMasksResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'histoaudit.v1.segmentation_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SEGMENTNUCLEIREQUEST']._serialized_start=79
-  _globals['_SEGMENTNUCLEIREQUEST']._serialized_end=132
-  _globals['_SEGMENTNUCLEIRESPONSE']._serialized_start=134
-  _globals['_SEGMENTNUCLEIRESPONSE']._serialized_end=252
-  _globals['_SEGMENTATIONSERVICE']._serialized_start=254
-  _globals['_SEGMENTATIONSERVICE']._serialized_end=369
+  _globals['_SEGMENTNUCLEIREQUEST']._serialized_end=151
+  _globals['_SEGMENTNUCLEIRESPONSE']._serialized_start=153
+  _globals['_SEGMENTNUCLEIRESPONSE']._serialized_end=271
+  _globals['_DRAWMASKSREQUEST']._serialized_start=273
+  _globals['_DRAWMASKSREQUEST']._serialized_end=322
+  _globals['_DRAWMASKSRESPONSE']._serialized_start=324
+  _globals['_DRAWMASKSRESPONSE']._serialized_end=438
+  _globals['_SEGMENTATIONSERVICE']._serialized_start=441
+  _globals['_SEGMENTATIONSERVICE']._serialized_end=638
 # @@protoc_insertion_point(module_scope)

@@ -25,19 +25,23 @@ class SegmentNucleiRequest(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    SEGMENTER_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
     """Key of a tile list."""
+    segmenter: _builtins.str
+    """Key of a light network or a HoVer-Net, as safetensors with its card. Empty means the untyped watershed."""
     def __init__(
         self,
         *,
         tenant: _builtins.str = ...,
         tiles: _builtins.str = ...,
+        segmenter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["segmenter", b"segmenter", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,7 +61,9 @@ class SegmentNucleiResponse(_message.Message):
 
     @_builtins.property
     def output(self) -> _common_pb2.Output:
-        """Object "index" locates a "mask" image of instance numbers for each tile, in the order of the list."""
+        """Object "index" locates, in the order of the list, a "mask" image of instance numbers and a "types" image for
+        each tile. The summary's "types" names type numbers 1, 2, ...; 255 is a nucleus without a type.
+        """
 
     def __init__(
         self,
@@ -74,3 +80,61 @@ class SegmentNucleiResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___SegmentNucleiResponse: _TypeAlias = SegmentNucleiResponse  # noqa: Y015
+
+@_typing.final
+class DrawMasksRequest(_message.Message):
+    """Tiles, and what was drawn on their slides."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    tiles: _builtins.str
+    """Key of a tile list with "side_level0_px" and "drawn" columns, which names the types; see docs/formats.md."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        tiles: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrawMasksRequest: _TypeAlias = DrawMasksRequest  # noqa: Y015
+
+@_typing.final
+class DrawMasksResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """As for SegmentNuclei."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___DrawMasksResponse: _TypeAlias = DrawMasksResponse  # noqa: Y015

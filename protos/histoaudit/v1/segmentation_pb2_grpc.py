@@ -40,6 +40,11 @@ class SegmentationServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiResponse.FromString,
                 _registered_method=True)
+        self.DrawMasks = channel.unary_stream(
+                '/histoaudit.v1.SegmentationService/DrawMasks',
+                request_serializer=histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksResponse.FromString,
+                _registered_method=True)
 
 
 class SegmentationServiceServicer:
@@ -47,7 +52,14 @@ class SegmentationServiceServicer:
     """
 
     def SegmentNuclei(self, request, context):
-        """Segments nuclei by haematoxylin and watershed. They have no types.
+        """Segments nuclei with the watershed, the light network or HoVer-Net.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrawMasks(self, request, context):
+        """Gives each tile its part of the nuclei or the mask that a user brought for its slide.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -60,6 +72,11 @@ def add_SegmentationServiceServicer_to_server(servicer, server):
                     servicer.SegmentNuclei,
                     request_deserializer=histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiResponse.SerializeToString,
+            ),
+            'DrawMasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.DrawMasks,
+                    request_deserializer=histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class SegmentationService:
             '/histoaudit.v1.SegmentationService/SegmentNuclei',
             histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiRequest.SerializeToString,
             histoaudit_dot_v1_dot_segmentation__pb2.SegmentNucleiResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrawMasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.SegmentationService/DrawMasks',
+            histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksRequest.SerializeToString,
+            histoaudit_dot_v1_dot_segmentation__pb2.DrawMasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

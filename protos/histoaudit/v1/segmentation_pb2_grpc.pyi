@@ -34,7 +34,9 @@ class SegmentationServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SegmentationServiceAsyncStub: ...
     SegmentNuclei: _grpc.UnaryStreamMultiCallable[_segmentation_pb2.SegmentNucleiRequest, _segmentation_pb2.SegmentNucleiResponse]
-    """Segments nuclei by haematoxylin and watershed. They have no types."""
+    """Segments nuclei with the watershed, the light network or HoVer-Net."""
+    DrawMasks: _grpc.UnaryStreamMultiCallable[_segmentation_pb2.DrawMasksRequest, _segmentation_pb2.DrawMasksResponse]
+    """Gives each tile its part of the nuclei or the mask that a user brought for its slide."""
 
 @_typing.type_check_only
 class SegmentationServiceAsyncStub(SegmentationServiceStub):
@@ -42,7 +44,9 @@ class SegmentationServiceAsyncStub(SegmentationServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     SegmentNuclei: _aio.UnaryStreamMultiCallable[_segmentation_pb2.SegmentNucleiRequest, _segmentation_pb2.SegmentNucleiResponse]  # type: ignore[assignment]
-    """Segments nuclei by haematoxylin and watershed. They have no types."""
+    """Segments nuclei with the watershed, the light network or HoVer-Net."""
+    DrawMasks: _aio.UnaryStreamMultiCallable[_segmentation_pb2.DrawMasksRequest, _segmentation_pb2.DrawMasksResponse]  # type: ignore[assignment]
+    """Gives each tile its part of the nuclei or the mask that a user brought for its slide."""
 
 class SegmentationServiceServicer(metaclass=_abc_1.ABCMeta):
     """Finds nuclei."""
@@ -53,6 +57,14 @@ class SegmentationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _segmentation_pb2.SegmentNucleiRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_segmentation_pb2.SegmentNucleiResponse], _abc.AsyncIterator[_segmentation_pb2.SegmentNucleiResponse]]:
-        """Segments nuclei by haematoxylin and watershed. They have no types."""
+        """Segments nuclei with the watershed, the light network or HoVer-Net."""
+
+    @_abc_1.abstractmethod
+    def DrawMasks(
+        self,
+        request: _segmentation_pb2.DrawMasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_segmentation_pb2.DrawMasksResponse], _abc.AsyncIterator[_segmentation_pb2.DrawMasksResponse]]:
+        """Gives each tile its part of the nuclei or the mask that a user brought for its slide."""
 
 def add_SegmentationServiceServicer_to_server(servicer: SegmentationServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehistoaudit/v1/statistics.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"l\n\nThresholds\x12\x14\n\x0cuseful_auroc\x18\x01 \x01(\x01\x12\x17\n\x0fpass_skill_lost\x18\x02 \x01(\x01\x12\x17\n\x0f\x66\x61il_skill_lost\x18\x03 \x01(\x01\x12\x16\n\x0e\x66\x65\x61ture_effect\x18\x04 \x01(\x01\"\xda\x02\n\x05\x43laim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08positive\x18\x03 \x01(\t\x12\x10\n\x08negative\x18\x04 \x01(\t\x12\x12\n\nattributes\x18\x05 \x03(\t\x12\x10\n\x08\x65xplains\x18\x06 \x03(\t\x12\x11\n\trelies_on\x18\x07 \x01(\t\x12\x13\n\x0blabel_error\x18\x08 \x01(\x01\x12-\n\nthresholds\x18\t \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\n \x01(\r\x12\x11\n\tnuisances\x18\x0b \x03(\t\x12\x14\n\x0cregion_truth\x18\x0c \x01(\t\x12#\n\x1bregion_truth_is_independent\x18\r \x01(\x08\x12\x11\n\taggregate\x18\x0e \x01(\t\x12\x16\n\tthreshold\x18\x0f \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"3\n\x0fMissingPatients\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\t\x12\x10\n\x08patients\x18\x02 \x01(\r\"\xfb\x01\n\x11\x41uditModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x14.histoaudit.v1.Claim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\r\n\x05\x65\x64its\x18\x04 \x01(\t\x12\x17\n\x0f\x65xplained_tiles\x18\x05 \x01(\t\x12/\n\x07missing\x18\x06 \x03(\x0b\x32\x1e.histoaudit.v1.MissingPatients\x12\x0e\n\x06slides\x18\x07 \x01(\t\x12 \n\x13trained_on_patients\x18\x08 \x01(\rH\x00\x88\x01\x01\x42\x16\n\x14_trained_on_patients\"s\n\x12\x41uditModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2h\n\x11StatisticsService\x12S\n\nAuditModel\x12 .histoaudit.v1.AuditModelRequest\x1a!.histoaudit.v1.AuditModelResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehistoaudit/v1/statistics.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"l\n\nThresholds\x12\x14\n\x0cuseful_auroc\x18\x01 \x01(\x01\x12\x17\n\x0fpass_skill_lost\x18\x02 \x01(\x01\x12\x17\n\x0f\x66\x61il_skill_lost\x18\x03 \x01(\x01\x12\x16\n\x0e\x66\x65\x61ture_effect\x18\x04 \x01(\x01\"\xda\x02\n\x05\x43laim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08positive\x18\x03 \x01(\t\x12\x10\n\x08negative\x18\x04 \x01(\t\x12\x12\n\nattributes\x18\x05 \x03(\t\x12\x10\n\x08\x65xplains\x18\x06 \x03(\t\x12\x11\n\trelies_on\x18\x07 \x01(\t\x12\x13\n\x0blabel_error\x18\x08 \x01(\x01\x12-\n\nthresholds\x18\t \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\n \x01(\r\x12\x11\n\tnuisances\x18\x0b \x03(\t\x12\x14\n\x0cregion_truth\x18\x0c \x01(\t\x12#\n\x1bregion_truth_is_independent\x18\r \x01(\x08\x12\x11\n\taggregate\x18\x0e \x01(\t\x12\x16\n\tthreshold\x18\x0f \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"3\n\x0fMissingPatients\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\t\x12\x10\n\x08patients\x18\x02 \x01(\r\"M\n\nMaskSource\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06notice\x18\x03 \x01(\t\x12\x0e\n\x06tumour\x18\x04 \x01(\t\"\xa5\x02\n\x11\x41uditModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x14.histoaudit.v1.Claim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\r\n\x05\x65\x64its\x18\x04 \x01(\t\x12\x17\n\x0f\x65xplained_tiles\x18\x05 \x01(\t\x12/\n\x07missing\x18\x06 \x03(\x0b\x32\x1e.histoaudit.v1.MissingPatients\x12\x0e\n\x06slides\x18\x07 \x01(\t\x12 \n\x13trained_on_patients\x18\x08 \x01(\rH\x00\x88\x01\x01\x12(\n\x05masks\x18\t \x01(\x0b\x32\x19.histoaudit.v1.MaskSourceB\x16\n\x14_trained_on_patients\"s\n\x12\x41uditModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2h\n\x11StatisticsService\x12S\n\nAuditModel\x12 .histoaudit.v1.AuditModelRequest\x1a!.histoaudit.v1.AuditModelResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,10 +38,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLAIM']._serialized_end=534
   _globals['_MISSINGPATIENTS']._serialized_start=536
   _globals['_MISSINGPATIENTS']._serialized_end=587
-  _globals['_AUDITMODELREQUEST']._serialized_start=590
-  _globals['_AUDITMODELREQUEST']._serialized_end=841
-  _globals['_AUDITMODELRESPONSE']._serialized_start=843
-  _globals['_AUDITMODELRESPONSE']._serialized_end=958
-  _globals['_STATISTICSSERVICE']._serialized_start=960
-  _globals['_STATISTICSSERVICE']._serialized_end=1064
+  _globals['_MASKSOURCE']._serialized_start=589
+  _globals['_MASKSOURCE']._serialized_end=666
+  _globals['_AUDITMODELREQUEST']._serialized_start=669
+  _globals['_AUDITMODELREQUEST']._serialized_end=962
+  _globals['_AUDITMODELRESPONSE']._serialized_start=964
+  _globals['_AUDITMODELRESPONSE']._serialized_end=1079
+  _globals['_STATISTICSSERVICE']._serialized_start=1081
+  _globals['_STATISTICSSERVICE']._serialized_end=1185
 # @@protoc_insertion_point(module_scope)

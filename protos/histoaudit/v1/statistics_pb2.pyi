@@ -168,6 +168,40 @@ class MissingPatients(_message.Message):
 Global___MissingPatients: _TypeAlias = MissingPatients  # noqa: Y015
 
 @_typing.final
+class MaskSource(_message.Message):
+    """What a task's masks show, in words for the report."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
+    TUMOUR_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    """"nuclei", or the user's name for their own feature."""
+    origin: _builtins.str
+    """The segmenter or the files."""
+    notice: _builtins.str
+    """Terms of use that come with it."""
+    tumour: _builtins.str
+    """Which nucleus type is tumour. Empty if none is."""
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        origin: _builtins.str = ...,
+        notice: _builtins.str = ...,
+        tumour: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notice", b"notice", "origin", b"origin", "subject", b"subject", "tumour", b"tumour"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MaskSource: _TypeAlias = MaskSource  # noqa: Y015
+
+@_typing.final
 class AuditModelRequest(_message.Message):
     """A claim and the evidence about it."""
 
@@ -181,6 +215,7 @@ class AuditModelRequest(_message.Message):
     MISSING_FIELD_NUMBER: _builtins.int
     SLIDES_FIELD_NUMBER: _builtins.int
     TRAINED_ON_PATIENTS_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     scores: _builtins.str
@@ -188,7 +223,7 @@ class AuditModelRequest(_message.Message):
     edits: _builtins.str
     """Key of the table of scores of edited tiles. Empty if there are no pixels."""
     explained_tiles: _builtins.str
-    """Key of a tile list with "saliency" and "mask" images. Empty if there is none."""
+    """Key of a tile list with "saliency", "random_saliency" and "types" images. Empty if there is none."""
     slides: _builtins.str
     """Key of the table of slides' fingerprints and measured properties. Empty if there is none."""
     trained_on_patients: _builtins.int
@@ -201,6 +236,10 @@ class AuditModelRequest(_message.Message):
     def missing(self) -> _containers.RepeatedCompositeFieldContainer[Global___MissingPatients]:
         """Patients that were lost before scoring."""
 
+    @_builtins.property
+    def masks(self) -> Global___MaskSource:
+        """Where the masks of `explained_tiles` and `edits` came from."""
+
     def __init__(
         self,
         *,
@@ -212,10 +251,11 @@ class AuditModelRequest(_message.Message):
         missing: _abc.Iterable[Global___MissingPatients] | None = ...,
         slides: _builtins.str = ...,
         trained_on_patients: _builtins.int | None = ...,
+        masks: Global___MaskSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "masks", b"masks", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "edits", b"edits", "explained_tiles", b"explained_tiles", "missing", b"missing", "scores", b"scores", "slides", b"slides", "tenant", b"tenant", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "edits", b"edits", "explained_tiles", b"explained_tiles", "masks", b"masks", "missing", b"missing", "scores", b"scores", "slides", b"slides", "tenant", b"tenant", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__trained_on_patients: _TypeAlias = _typing.Literal["trained_on_patients"]  # noqa: Y015
     _WhichOneofArgType__trained_on_patients: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients"]  # noqa: Y015

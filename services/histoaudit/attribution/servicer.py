@@ -16,7 +16,7 @@ from histoaudit.imaging.batches import in_order, stream_batches
 from histoaudit.imaging.codec import encode
 from histoaudit.models.checkpoints import StoredModel
 from histoaudit.models.device import on_device
-from histoaudit.models.networks import as_input
+from histoaudit.models.networks import Scorer, as_input, new_network
 from histoaudit.v1 import attribution_pb2 as pb
 from histoaudit.v1 import attribution_pb2_grpc as rpc
 
@@ -40,34 +40,41 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
                 raise InputError("explained_class is not an ExplainedClass.", "invalid_value")
             model = StoredModel.read(store, request.model)
             positive = POSITIVE_BY_CLASS[request.explained_class]
+            seed = request.random_weights_seed if request.HasField("random_weights_seed") else None
+            # Random weights owe nothing to the fold, so all folds and tasks share their maps.
+            weights = model.weights_key if seed is None else f"{model.card.architecture}, random from {seed}"
 
             def explain(device: torch.device) -> Product:
-                return self._explain(model, TileList.read(store, request.tiles), positive, device, on_progress)
+                tiles = TileList.read(store, request.tiles)
+                tiles.require_recipe(model.card.tiles)
+                scorer = model.scorer(device) if seed is None else _random_scorer(model, seed, device)
+                return self._explain(scorer, tiles, positive, on_progress)
 
             return ATTRIBUTION.run_once(
                 store,
-                {"tiles": request.tiles, "model": model.weights_key},
+                {"tiles": request.tiles, "model": weights},
                 {"positive": positive},
                 lambda: on_device(self.settings.device, self.settings.threads, explain),
             )
 
         return self.answer(context, request.tenant, pb.ExplainTilesResponse, work)
 
-    def _explain(
-        self, model: StoredModel, tiles: TileList, positive: bool | None, device: torch.device, on_progress: OnProgress
-    ) -> Product:
-        tiles.require_recipe(model.card.tiles)
-        explainer = GuidedGradCam(model.scorer(device))
+    def _explain(self, scorer: Scorer, tiles: TileList, positive: bool | None, on_progress: OnProgress) -> Product:
+        explainer, device = GuidedGradCam(scorer), scorer.device
         explained: list[bool] = []
 
-        def maps() -> Iterator[bytes]:
+        def maps() -> Iterator[list[bytes]]:
             rows = in_order(len(tiles), tiles.recipe.size_px, device.type == "cuda")
             for pixels in stream_batches(tiles.images(), rows, self.settings.threads):
                 on_progress(len(explained), len(tiles))
                 signed, classes = explainer(as_input(pixels, device), positive)
                 explained.extend(classes.tolist())
                 for saliency in to_bytes(to_saliency(signed)).contiguous().cpu().numpy():
-                    yield encode(saliency, "png")
+                    yield [encode(saliency, "png")]
 
-        packs, index = tiles.put_derived("saliency", maps())
+        packs, index = tiles.put_derived(["saliency"], maps())
         return tiles.indexed(packs, index.assign(explains_positive=explained), method="guided_gradcam")
+
+
+def _random_scorer(model: StoredModel, seed: int, device: torch.device) -> Scorer:
+    return Scorer(new_network(model.card.architecture, None, torch.Generator().manual_seed(seed)), device)

@@ -21,7 +21,15 @@ CheckOutcome = Literal["pass", "fail", "undecided", "not_run"]
 Unit = Literal["tile", "slide", "patient"]  # finest first
 Aggregate = Literal["median", "mean", "max"]
 Nuisance = Literal["stain", "background", "ink"]
+MaskingForm = Literal["audit", "paper"]
+BaselineKind = Literal["area", "displaced", "edges", "random_network"]
+MASKING_FORMS: tuple[MaskingForm, ...] = get_args(MaskingForm)
 NUISANCES: tuple[Nuisance, ...] = get_args(Nuisance)
+
+
+def masking_column(form: MaskingForm, type_number: int, arm: str = "") -> str:
+    """In a table of edited scores. Type 0 is all nuclei; the arms are masked, control_0, control_1, ..."""
+    return f"masking:{form}:{type_number}:{arm}"
 
 
 class Claim(Schema):
@@ -105,15 +113,56 @@ class AttributeProfile(Schema):
     strata_not_shown: int
 
 
-class NucleiGradient(Schema):
-    """The share of salient pixels that lie in nuclei, beside the share of all pixels that do."""
+class Baseline(Schema):
+    """The score that something other than the model's saliency gets, and how many times that the model gets."""
 
-    nuclei_type: str
+    kind: BaselineKind
+    score: Interval
+    enrichment: Interval | None
+
+
+class SweepPoint(Schema):
+    threshold: float
+    score: float
+    iou: float
+
+
+class Overlap(Schema):
+    """The nuclei-gradient score is the share of salient pixels that lie in the nuclei: a precision, not an IoU."""
+
+    nucleus_type: str  # empty for all
+    score: Interval
+    iou: Interval
+    baselines: list[Baseline]
+    sweep: list[SweepPoint]
+
+
+class MaskingArm(Schema):
+    auroc: Interval
+    weighted_accuracy: Interval | None
+
+
+class Masking(Schema):
+    form: MaskingForm
+    nucleus_type: str  # empty for all
+    unedited: MaskingArm
+    masked: MaskingArm
+    control: MaskingArm
+    skill_lost: Interval | None  # beyond the control
+
+
+class NucleiEvidence(Schema):
+    """What the model makes of nuclei, or of the user's own masks. Only the feature check decides anything."""
+
+    subject: str
+    origin: str
+    notice: str
+    types: tuple[str, ...]
+    tumour: str
     tiles: int
     flat_maps: int
-    score: Interval | None
-    area_baseline: Interval | None
-    excess_over_area: Interval | None
+    overlap: list[Overlap]
+    masking: list[Masking]
 
 
 class Audit(Schema):
@@ -136,7 +185,7 @@ class Audit(Schema):
     threshold: float | None
     attributes: list[AttributeProfile]
     performance: list[Performance]
-    nuclei_gradient: NucleiGradient | None
+    nuclei: NucleiEvidence | None
     thresholds: Thresholds
     not_tested: list[str]
     notes: list[str]

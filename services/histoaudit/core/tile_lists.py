@@ -15,12 +15,19 @@ from histoaudit.core.tables import get_table_and_facts, put_table
 
 TILE_VARIANTS = ("tile", "ink_removed", "ink_sham")  # all three are the same image where a tile has no ink
 DONORS = ("donor", "sham_donor")
+MASK_IMAGES = ("mask", "types")  # instance numbers, and each pixel's type
 TILE_COLUMNS = ["x", "y", *locator_columns("tile")]
 
 
-def put_tile_list(store: Store, tiles: pd.DataFrame, recipe: TileRecipe, extra: Sequence[str] = ()) -> str:
-    """Keep only the columns that the reader needs, so that others cannot make it compute again."""
-    return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", recipe=recipe.model_dump(mode="json"))
+def put_tile_list(
+    store: Store, tiles: pd.DataFrame, recipe: TileRecipe, extra: Sequence[str] = (), types: Sequence[str] = ()
+) -> str:
+    """Keep only the columns that the reader needs, so that others cannot make it compute again.
+
+    `types` names the numbers in its "types" images.
+    """
+    facts = {"recipe": recipe.model_dump(mode="json"), "types": list(types)}
+    return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", None, **facts)
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class TileList:
     store: Store
     table: pd.DataFrame
     recipe: TileRecipe
+    types: tuple[str, ...]
 
     @classmethod
     def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> "TileList":
@@ -36,7 +44,7 @@ class TileList:
             raise InputError(f"{key}: the tile list has no column {', '.join(missing)}.", "wrong_kind")
         if table.empty:
             raise InputError(f"{key}: the tile list is empty.", "no_tiles")
-        return cls(store, table, TileRecipe.model_validate(facts["recipe"]))
+        return cls(store, table, TileRecipe.model_validate(facts["recipe"]), tuple(facts.get("types", ())))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -52,15 +60,22 @@ class TileList:
                 "recipe_mismatch",
             )
 
-    def put_derived(self, name: str, images: Iterable[bytes]) -> tuple[dict[str, str], pd.DataFrame]:
-        """Store one image per tile, each slide's under that slide. Returns the packs and their locators."""
+    def put_derived(
+        self, names: Sequence[str], images: Iterable[Sequence[bytes]]
+    ) -> tuple[dict[str, str], pd.DataFrame]:
+        """Store an image of each name for each tile, each slide's under that slide. Returns packs and locators."""
         sources = zip(self.table["tile_object"], self.table["x"], self.table["y"], images, strict=True)
         packs, locators = {}, []
         for number, (source, run) in enumerate(itertools.groupby(sources, key=lambda row: row[0])):
-            rows = ({"x": x, "y": y, "image": image} for _, x, y, image in run)
-            packs[f"pack_{number}"], located = put_pack(self.store, rows, name, self.store.slide_of(source))
+            rows = ({"x": x, "y": y, "image": image} for _, x, y, of_tile in run for image in of_tile)
+            packs[f"pack_{number}"], located = put_pack(self.store, rows, "image", self.store.slide_of(source))
             locators.append(located)
-        return packs, pd.concat(locators, ignore_index=True)
+        in_turn = pd.concat(locators)
+        by_name = [
+            in_turn[place :: len(names)].set_axis(locator_columns(name), axis=1).reset_index(drop=True)
+            for place, name in enumerate(names)
+        ]
+        return packs, pd.concat(by_name, axis=1)
 
     def indexed(self, packs: dict[str, str], index: pd.DataFrame, **summary: object) -> Product:
         return Product({"index": put_table(self.store, index, "image_index"), **packs}, summary)

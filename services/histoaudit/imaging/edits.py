@@ -1,6 +1,9 @@
 """Fills a mask in, and makes the control that fills the same shape somewhere else."""
 
+from typing import TypeVar
+
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
@@ -10,6 +13,8 @@ from histoaudit.imaging.filters import tissue_mask
 MARGIN_UM = 1.0  # blur spreads a nucleus's colour beyond its outline
 FILL_SMOOTHING_UM = 4.0
 DISPLACEMENT_CANDIDATES = 8
+
+Value = TypeVar("Value", bound=np.generic)
 
 
 def masked_and_controls(tile: RGB, mask: Mask, mpp: float, draws: int, rng: np.random.Generator) -> RGB:
@@ -42,7 +47,7 @@ def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
     return np.asarray(Image.fromarray(coarse).resize(tile.shape[1::-1], Image.Resampling.BILINEAR))
 
 
-def displace(mask: Mask, tissue: Mask, rng: np.random.Generator) -> Mask:
+def displace(mask: NDArray[Value], tissue: Mask, rng: np.random.Generator) -> NDArray[Value]:
     """Shift the mask around the tile's edges by at least an eighth of the tile, keeping it on tissue.
 
     A control that fell on glass would remove less tissue than the mask does, and flatter the model.
@@ -50,4 +55,4 @@ def displace(mask: Mask, tissue: Mask, rng: np.random.Generator) -> Mask:
     size = np.array(mask.shape)
     shifts = rng.integers(size // 8, size - size // 8, (DISPLACEMENT_CANDIDATES, 2), endpoint=True)
     candidates = (np.roll(mask, shift, axis=(0, 1)) for shift in shifts)
-    return max(candidates, key=lambda moved: np.count_nonzero(moved & tissue))
+    return max(candidates, key=lambda moved: np.count_nonzero(np.logical_and(moved, tissue)))

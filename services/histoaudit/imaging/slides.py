@@ -36,6 +36,7 @@ class Slide(Protocol):
     height_px: int
     downsamples: tuple[float, ...]
     stated_mpp: tuple[float, float] | None  # across and down
+    objective_power: float | None
     scanner: str
     compression: str
 
@@ -64,6 +65,7 @@ class WholeSlide:
         self.downsamples = self._handle.level_downsamples
         across, down = (_number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
         self.stated_mpp = (across, down or across) if across else None
+        self.objective_power = _number(properties.get(openslide.PROPERTY_NAME_OBJECTIVE_POWER))
         self.scanner = " ".join(properties[name] for name in SCANNER_PROPERTIES if name in properties)
         stated = APERIO_COMPRESSION.search(properties.get(openslide.PROPERTY_NAME_COMMENT, ""))
         self.compression = stated[0] if stated else "not stated"
@@ -90,6 +92,7 @@ class PlainImage:
     def __init__(self, path: Path) -> None:
         self.downsamples: tuple[float, ...] = (1.0,)
         self.stated_mpp: tuple[float, float] | None = None
+        self.objective_power: float | None = None
         with Image.open(path, formats=PLAIN_FORMATS) as image:
             self.width_px, self.height_px = image.size
             if self.width_px * self.height_px > MAX_PLAIN_IMAGE_PIXELS:

@@ -9,11 +9,12 @@ import torch
 
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.progress import OnProgress, ignore_progress
-from histoaudit.imaging.arrays import RGB, Floats
+from histoaudit.imaging.arrays import RGB, Floats, Mask
 from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.imaging.codec import decode
 from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
 from histoaudit.imaging.edits import masked_and_controls
+from histoaudit.imaging.nuclei import of_type
 from histoaudit.models.networks import Scorer, as_input
 
 NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "background_sham", "ink_removed", "ink_sham")
@@ -37,7 +38,8 @@ class Ensemble:
     def score_masked(
         self,
         tiles: EncodedImages,
-        masks: EncodedImages,
+        type_maps: EncodedImages,
+        type_number: int,
         mpp: float,
         draws: int,
         seed: int,
@@ -49,9 +51,25 @@ class Ensemble:
             encoded = tiles[row]
             # Seeded by the tile itself, so its controls do not depend on what else is in the list.
             rng = np.random.default_rng([seed, zlib.crc32(encoded)])
-            return masked_and_controls(decode(encoded), decode(masks[row]) > 0, mpp, draws, rng)
+            return masked_and_controls(decode(encoded), of_type(decode(type_maps[row]), type_number), mpp, draws, rng)
 
         return self._score_edits(edit, len(tiles), 1 + draws, on_progress)
+
+    def score_silenced(
+        self,
+        tiles: EncodedImages,
+        type_maps: Sequence[EncodedImages],
+        type_number: int,
+        on_progress: OnProgress = ignore_progress,
+    ) -> Floats:
+        """The paper's masking. One row per tile, and a column for each list of masks."""
+        batches = self._batches(len(tiles))
+        streams = (stream_batches(images, batches, self._threads) for images in (tiles, *type_maps))
+        scores = []
+        for rows, pixels, *maps in zip(batches, *streams, strict=True):
+            on_progress(rows.start, len(tiles))
+            scores.append(np.column_stack([self._score(pixels, of_type(each, type_number)) for each in maps]))
+        return np.concatenate(scores)
 
     def score_without_nuisances(
         self, images: Mapping[str, EncodedImages], normalised: bool, on_progress: OnProgress = ignore_progress
@@ -90,7 +108,8 @@ class Ensemble:
         return in_order(count, self._size_px, self._device.type == "cuda", copies)
 
     @torch.inference_mode()
-    def _score(self, pixels: RGB) -> Floats:
+    def _score(self, pixels: RGB, silenced: Mask | None = None) -> Floats:
         inputs = as_input(pixels, self._device)
-        logits = torch.stack([scorer(inputs) for scorer in self._scorers]).cpu().numpy()
-        return np.asarray(np.median(logits, axis=0), np.float32)
+        masks = None if silenced is None else torch.from_numpy(silenced).to(self._device)
+        logits = [scorer(inputs) if masks is None else scorer.silenced(inputs, masks) for scorer in self._scorers]
+        return np.asarray(np.median(torch.stack(logits).cpu().numpy(), axis=0), np.float32)

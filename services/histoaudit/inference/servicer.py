@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.nuclei import type_number
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
@@ -51,18 +52,31 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
         self, request: pb.ScoreMaskedRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ScoreMaskedResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            draws = request.control_draws
+            if request.form not in (pb.MASKING_FORM_UNSPECIFIED, pb.MASKING_FORM_PAPER):
+                raise InputError("form is not a MaskingForm.", "invalid_value")
+            as_paper = request.form == pb.MASKING_FORM_PAPER
+            draws = 1 if as_paper else request.control_draws
             if not 1 <= draws <= MAX_CONTROL_DRAWS:
                 raise InputError(f"control_draws must be from 1 to {MAX_CONTROL_DRAWS}.", "invalid_value")
 
             def compute(ensemble: Ensemble, tiles: TileList) -> Product:
-                scores = ensemble.score_masked(
-                    tiles.images(), tiles.images("mask"), tiles.recipe.mpp, draws, request.seed, on_progress
-                )
+                number = type_number(request.nucleus_type, tiles.types) if request.nucleus_type else 0
+                pixels, own = tiles.images(), tiles.images("types")
+                if as_paper:
+                    scores = ensemble.score_silenced(pixels, [own, tiles.images("other_types")], number, on_progress)
+                else:
+                    scores = ensemble.score_masked(
+                        pixels, own, number, tiles.recipe.mpp, draws, request.seed, on_progress
+                    )
                 table = pd.DataFrame(scores, columns=["masked", *(f"control_{i}" for i in range(draws))], dtype=float)
                 return Product({"scores": put_table(store, table, "scores")})
 
-            parameters = {"control_draws": draws, "seed": request.seed}
+            parameters = {
+                "control_draws": draws,
+                "seed": request.seed,
+                "form": request.form,
+                "type": request.nucleus_type,
+            }
             return self._run(store, MASKED_SCORING, request.models, request.tiles, [], parameters, compute)
 
         return self.answer(context, request.tenant, pb.ScoreMaskedResponse, work)

@@ -75,10 +75,18 @@ def trained_network(architecture: str, weights: Weights) -> nn.Module:
 
 
 def as_input(tiles: RGB, device: torch.device) -> Tensor:
-    """The one path from stored pixels to a network's input. The result is NCHW, laid out channels-last."""
-    pixels = torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2).float()
-    mean, std = (255 * torch.tensor(values, device=device).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
-    return pixels.sub_(mean).div_(std)
+    """The one path from stored pixels to a classifier's input."""
+    return standardised(as_pixels(tiles, device))
+
+
+def as_pixels(tiles: RGB, device: torch.device) -> Tensor:
+    """Levels from 0 to 255 as NCHW, laid out channels-last."""
+    return torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2).float()
+
+
+def standardised(pixels: Tensor) -> Tensor:
+    mean, std = (255 * pixels.new_tensor(values).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
+    return (pixels - mean).div_(std)
 
 
 class Scorer(nn.Module):
@@ -103,6 +111,13 @@ class Scorer(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.logits_of(self.trunk(inputs))
+
+    def silenced(self, inputs: Tensor, masks: Tensor) -> Tensor:
+        """The logits with the stem's activations zeroed under `masks`, which is (tiles, height, width)."""
+        pooling = next(place for place, layer in enumerate(self.trunk) if isinstance(layer, nn.MaxPool2d))
+        # The stem has a stride of 2, and its units are centred on the even pixels.
+        stem = self.trunk[:pooling](inputs) * ~masks[:, None, ::2, ::2]
+        return self.logits_of(self.trunk[pooling:](stem))
 
 
 def _fold_batch_norms(network: nn.Module) -> None:

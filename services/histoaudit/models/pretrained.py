@@ -34,6 +34,16 @@ def imagenet_weights(architecture: str) -> bytes:
 
 
 def weights_from_file(architecture: str, path: Path) -> bytes:
+    return safetensors.torch.save(backbone_of(architecture, read_tensors(path), str(path)))
+
+
+def starting_weights(architecture: str, path: Path | None) -> bytes:
+    return weights_from_file(architecture, path) if path else imagenet_weights(architecture)
+
+
+def read_tensors(path: Path, within: str = "") -> dict[str, torch.Tensor]:
+    """A state dict, which a checkpoint may hold under the key `within`."""
+    weights: object
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # by content: a hub cache links to files without a suffix
@@ -43,10 +53,12 @@ def weights_from_file(architecture: str, path: Path) -> bytes:
             weights = torch.load(path, map_location="cpu", weights_only=True)
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, OSError):
         weights = None
+    if isinstance(weights, dict):
+        weights = weights.get(within, weights)
     if not isinstance(weights, dict) or not all(isinstance(value, torch.Tensor) for value in weights.values()):
         raise InputError(
             f"{path}: is not a file of plain tensors, and pickled code is never run. Save the network's "
             "state_dict() with safetensors or torch.save.",
             "wrong_weights",
         )
-    return safetensors.torch.save(backbone_of(architecture, weights, str(path)))
+    return weights

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from scipy.ndimage import morphological_gradient
 from scipy.special import expit
+
+from histoaudit.core.nuclei import type_colour
 
 # Blue to orange through white, which every common kind of colour vision tells apart.
 NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB = (0, 114, 178), (247, 247, 247), (213, 94, 0)
-SALIENT_RGB, NUCLEUS_OUTLINE_RGB = (255, 214, 0), (0, 230, 230)
+SALIENT_RGB = (255, 214, 0)
+OUTLINE_FILTER_PX = 4
 SHOWN_TILE_PX = 256
 SHOWN_SLIDE_PX = 640
 
@@ -50,7 +54,7 @@ class SlideExhibit:
 class TileExhibit:
     tile: bytes
     saliency: bytes
-    nuclei: bytes | None
+    nuclei: tuple[bytes, bytes] | None  # instance numbers, and type numbers
     is_positive: bool
     called_positive: bool
     score: float
@@ -69,12 +73,10 @@ class TileExhibit:
 
     def with_nuclei(self) -> str:
         assert self.nuclei is not None
-        instances = np.asarray(_enlarged(self.nuclei, Image.Resampling.NEAREST)).astype(int)
-        edges = (np.diff(instances, axis=0, append=instances[-1:]) != 0) | (
-            np.diff(instances, axis=1, append=instances[:, -1:]) != 0
-        )
+        instances, types = (np.asarray(_enlarged(each, Image.Resampling.NEAREST)) for each in self.nuclei)
+        edges = (instances > 0) & (morphological_gradient(instances, OUTLINE_FILTER_PX) > 0)
         pixels = np.array(_enlarged(self.tile))
-        pixels[edges] = NUCLEUS_OUTLINE_RGB
+        pixels[edges] = np.array([type_colour(number) for number in range(256)])[types[edges]]
         return _data_uri(Image.fromarray(pixels), "jpeg")
 
 

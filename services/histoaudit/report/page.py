@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from histoaudit.core.nuclei import type_colour
 from histoaudit.core.results import KEPT, Interval, Result, StudyResult, TaskData
 from histoaudit.report.figures import Exhibits
 
@@ -54,7 +55,12 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = ()) -> str:
     )
     environment.filters.update(percent=_percent, gauge=_gauge_position, count_rows=_count_rows)
     environment.globals.update(
-        VERDICTS=VERDICTS, QUESTIONS=QUESTIONS, STATUSES=STATUSES, LEVELS=LEVELS, MEASURED=MEASURED
+        VERDICTS=VERDICTS,
+        QUESTIONS=QUESTIONS,
+        STATUSES=STATUSES,
+        LEVELS=LEVELS,
+        MEASURED=MEASURED,
+        type_colour=type_colour,
     )
     return environment.get_template("report.html").render(
         result=result,

@@ -1,25 +1,31 @@
 """SegmentationService."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 
+from histoaudit.core.errors import InputError
+from histoaudit.core.nuclei import require_fine_enough
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
-from histoaudit.core.tile_lists import TileList
+from histoaudit.core.tables import get_table
+from histoaudit.core.tile_lists import MASK_IMAGES, TileList
 from histoaudit.imaging.codec import decode, encode
-from histoaudit.imaging.reference import to_stains
-from histoaudit.segmentation.watershed import segment_nuclei
+from histoaudit.imaging.nuclei import Nuclei
+from histoaudit.segmentation.drawn import drawing_from
+from histoaudit.segmentation.segmenters import open_segmenter
 from histoaudit.v1 import segmentation_pb2 as pb
 from histoaudit.v1 import segmentation_pb2_grpc as rpc
 
-SEGMENTATION = Stage("segmentation", version=1)
-PROGRESS_EVERY_TILES = 16
+SEGMENTATION = Stage("segmentation", version=2)
+DRAWING = Stage("drawing", version=1)
 
 
 class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
@@ -34,22 +40,49 @@ class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
         self, request: pb.SegmentNucleiRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.SegmentNucleiResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            return SEGMENTATION.run_once(
-                store,
-                {"tiles": request.tiles},
-                {"segmenter": "watershed"},
-                lambda: self._segment(TileList.read(store, request.tiles), on_progress),
-            )
+            def compute() -> Product:
+                tiles = TileList.read(store, request.tiles)
+                images, recipe = tiles.images(), tiles.recipe
+                require_fine_enough(recipe.mpp)
+                weights = store.get(request.segmenter) if request.segmenter else None
+                segmenter = open_segmenter(weights, self.settings, recipe.reference)
+
+                def segment(row: int) -> Nuclei:
+                    return segmenter.segment(decode(images[row]), recipe.mpp).resized((recipe.size_px, recipe.size_px))
+
+                found = map_ahead(self._pool, segment, range(len(tiles)), 2 * self.settings.threads)
+                return _stored(tiles, found, segmenter.types, on_progress)
+
+            return SEGMENTATION.run_once(store, {"tiles": request.tiles, "segmenter": request.segmenter}, {}, compute)
 
         return self.answer(context, request.tenant, pb.SegmentNucleiResponse, work)
 
-    def _segment(self, tiles: TileList, on_progress: OnProgress) -> Product:
-        images, stains = tiles.images(), to_stains(tiles.recipe.reference)
+    def DrawMasks(self, request: pb.DrawMasksRequest, context: grpc.ServicerContext) -> Iterator[pb.DrawMasksResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            def compute() -> Product:
+                tiles = TileList.read(store, request.tiles, needs=["side_level0_px", "drawn"])
+                # A slide's tiles follow one another, so one drawing at a time is in memory.
+                drawing = functools.lru_cache(1)(lambda key: drawing_from(get_table(store, key, "drawn"), tiles.types))
+                places = tiles.table[["x", "y", "side_level0_px", "drawn"]].itertuples(index=False)
+                shape = (tiles.recipe.size_px, tiles.recipe.size_px)
+                found = (drawing(key).painted((x, y, x + side, y + side), shape) for x, y, side, key in places)
+                return _stored(tiles, found, tiles.types, on_progress)
 
-        def segment(row: int) -> bytes:
-            if row % PROGRESS_EVERY_TILES == 0:
-                on_progress(row, len(tiles))
-            return encode(segment_nuclei(decode(images[row]), tiles.recipe.mpp, stains), "png")
+            return DRAWING.run_once(store, {"tiles": request.tiles}, {}, compute)
 
-        masks = map_ahead(self._pool, segment, range(len(tiles)), 2 * self.settings.threads)
-        return tiles.indexed(*tiles.put_derived("mask", masks), segmenter="watershed", typed=False)
+        return self.answer(context, request.tenant, pb.DrawMasksResponse, work)
+
+
+def _stored(tiles: TileList, found: Iterable[Nuclei], types: Sequence[str], on_progress: OnProgress) -> Product:
+    counts: list[int] = []
+
+    def images() -> Iterator[list[bytes]]:
+        for nuclei in found:
+            on_progress(len(counts), len(tiles))
+            if len(nuclei) > np.iinfo(np.uint16).max:
+                raise InputError("A tile holds over 65,535 nuclei. Use smaller tiles.", "too_large")
+            counts.append(len(nuclei))
+            yield [encode(nuclei.instances.astype(np.uint16), "png"), encode(nuclei.type_map, "png")]
+
+    packs, index = tiles.put_derived(MASK_IMAGES, images())
+    return tiles.indexed(packs, index.assign(instances=counts), types=list(types))

@@ -12,6 +12,7 @@ from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.feature import feature_of
 from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copies
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
+from histoaudit.statistics.masking import with_masking
 from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance
 from histoaudit.statistics.performance import performance, profile
 from histoaudit.statistics.skill import skill_of
@@ -39,11 +40,12 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
     internal = cohorts[INTERNAL]
     rows = internal.scored()
     reference = auroc(rows)
+    edits = None if evidence.edits is None else replace(internal, tiles=evidence.edits)
     copies = find_copies(evidence.slides)
     if gate := failed_gate(evidence, rows, copies):
         checks = Checks(gate, _stopped_by(gate, claim, evidence))
     else:
-        checks = Examination(claim, evidence, cohorts, rows, reference).run()
+        checks = Examination(claim, evidence, cohorts, rows, reference).run(edits)
     assumptions = [UNKNOWN_OVERLAP] * (evidence.trained_on_patients is None)
     decision = decide(claim, checks.skill, [*checks.challenges, *assumptions], checks.undeclared)
     listed = [checks.skill, *checks.challenges]
@@ -64,7 +66,7 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
             for name, each in cohorts.items()
             for row in performance(name, each.tiles, claim.threshold, claim.aggregate)
         ],
-        nuclei_gradient=evidence.nuclei_gradient,
+        nuclei=evidence.nuclei and with_masking(evidence.nuclei, edits, claim.threshold),
         not_tested=caveats.not_tested(claim, evidence, [*listed, *unmeasured, *assumptions]),
         notes=caveats.notes(claim, evidence, internal, copies),
     )
@@ -84,10 +86,9 @@ class Examination:
     def internal(self) -> Cohort:
         return self.cohorts[INTERNAL]
 
-    def run(self) -> Checks:
+    def run(self, edits: Cohort | None) -> Checks:
         claim, evidence = self.claim, self.evidence
         shown = skill_of(self.internal, self.rows, self.reference, claim.thresholds)
-        edits = None if evidence.edits is None else replace(self.internal, tiles=evidence.edits)
         prepared = [*self._transfers(), *self._confounders()]
         prepared += [region_truth_of(claim, self.internal)] if claim.region_truth else []
         nuisances = self._nuisances(edits) if edits else []

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Claim, NucleiGradient
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Claim, NucleiEvidence
 
 SCORE_COLUMNS = ("patient", "slide", "cohort", "fold", "label", "score")
 EDIT_COLUMNS = (
@@ -28,7 +28,7 @@ class Evidence:
     missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort; 0 names one that may have no rows
     missing_row_shares: Mapping[str, float] = field(default_factory=dict)  # by cohort
     trained_on_patients: int | None = None  # of those scored; None if unknown
-    nuclei_gradient: NucleiGradient | None = None
+    nuclei: NucleiEvidence | None = None  # the audit adds its masking
 
     @property
     def external_cohorts(self) -> list[str]:

@@ -26,11 +26,15 @@ def feature_of(edits: Cohort | None, context: Context) -> Check:
     return feature(unedited, masked, controls, context)
 
 
+def mean_of(draws: Sequence[Estimate]) -> Estimate:
+    """Draws are averaged as metrics. The metric of their mean score would average the damage away."""
+    return functools.reduce(operator.add, draws).scaled(1 / len(draws))
+
+
 def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context) -> Check:
     """Never fails: a model may rest on other features that are just as valid."""
     subject = context.claim.relies_on
-    # The mean of the draws' AUROCs. The AUROC of their mean score would average the damage away.
-    control = functools.reduce(operator.add, controls).scaled(1 / len(controls))
+    control = mean_of(controls)
     lost = SkillLost.paired(unedited, control - masked)
     has_skill = context.skill_shown and lost.skill > 0
     other_evidence = "Other evidence of what the model reads, such as region truth."

@@ -87,8 +87,8 @@ def auroc_alone(rows: Scored, strata: Codes) -> float | None:
 
 def _metrics(rows: Scored, threshold: float | None) -> dict[str, Any]:
     rarer = rows.rarer_class_patients
-    recalls = [None if threshold is None else _recall(rows, label, threshold) for label in (True, False)]
-    sensitivity, specificity = (recall and proportion_interval(recall, recall.patients) for recall in recalls)
+    recalls = [None if threshold is None else recall(rows, label, threshold) for label in (True, False)]
+    sensitivity, specificity = (each and proportion_interval(each, each.patients) for each in recalls)
     accuracy = None
     if recalls[0] and recalls[1] and sensitivity and specificity:
         accuracy = proportion_interval(replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients), rarer)
@@ -105,7 +105,7 @@ def _metrics(rows: Scored, threshold: float | None) -> dict[str, Any]:
     }
 
 
-def _recall(rows: Scored, label: bool, threshold: float) -> Estimate | None:
+def recall(rows: Scored, label: bool, threshold: float) -> Estimate | None:
     weight = rows.weight * (rows.label == label)
     totals = rows.by_patient(weight)
     if not totals.any():

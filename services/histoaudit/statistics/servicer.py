@@ -6,7 +6,7 @@ import grpc
 
 from histoaudit.core.messages import from_message
 from histoaudit.core.progress import OnProgress
-from histoaudit.core.results import Claim, NucleiGradient
+from histoaudit.core.results import Claim, NucleiEvidence
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
@@ -15,11 +15,11 @@ from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.codec import decode
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.evidence import Evidence
-from histoaudit.statistics.overlap import nuclei_gradient
+from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
 from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
 
-AUDIT = Stage("audit", version=1)
+AUDIT = Stage("audit", version=2)
 
 
 class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
@@ -32,7 +32,7 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             claim = from_message(request.claim, Claim)
             missing = {each.cohort: each.patients for each in request.missing}
-
+            source = {field.name: getattr(request.masks, field.name) for field in request.masks.DESCRIPTOR.fields}
             trained_on = request.trained_on_patients if request.HasField("trained_on_patients") else None
 
             def compute() -> Product:
@@ -42,18 +42,29 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
                     slides=get_table(store, request.slides, "slide_survey") if request.slides else None,
                     missing_patients=missing,
                     trained_on_patients=trained_on,
-                    nuclei_gradient=_overlap(store, request.explained_tiles) if request.explained_tiles else None,
+                    nuclei=_nuclei(store, request.explained_tiles, source, claim.seed)
+                    if request.explained_tiles
+                    else None,
                 )
                 return Product({"audit": store.put_json(audit(claim, evidence))})
 
             inputs = {name: getattr(request, name) for name in ("scores", "edits", "slides", "explained_tiles")}
-            parameters = {"claim": claim.model_dump(mode="json"), "missing": missing, "trained_on": trained_on}
+            parameters = {
+                "claim": claim.model_dump(mode="json"),
+                "missing": missing,
+                "trained_on": trained_on,
+                **source,
+            }
             return AUDIT.run_once(store, inputs, parameters, compute)
 
         return self.answer(context, request.tenant, pb.AuditModelResponse, work)
 
 
-def _overlap(store: Store, key: str) -> NucleiGradient:
+def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> NucleiEvidence:
     tiles = TileList.read(store, key, needs=["patient"])
-    saliency, masks = tiles.images("saliency"), tiles.images("mask")
-    return nuclei_gradient(tiles.table["patient"], ((decode(saliency[i]), decode(masks[i])) for i in range(len(tiles))))
+    packed = [tiles.images(name) for name in ExplainedTile._fields]
+    explained = (ExplainedTile(*(decode(images[row]) for images in packed)) for row in range(len(tiles)))
+    overlap, flat_maps = overlap_by_type(tiles.table["patient"], explained, tiles.types, seed)
+    return NucleiEvidence(
+        **source, types=tiles.types, tiles=len(tiles) - flat_maps, flat_maps=flat_maps, overlap=overlap, masking=[]
+    )

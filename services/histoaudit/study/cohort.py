@@ -1,6 +1,7 @@
 """The slide table and the region table, checked."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ SLIDE_COLUMNS = ("slide", "patient")
 REGION_COLUMNS = ("slide", "x", "y", "width", "height")
 MEASURED_NAMES = ("scanner", "ink", "pixel_size", "sharpness", "amount_of_stain", "tissue_area")  # usable as columns
 USERS_COLUMN = "column:"  # keeps users' column names apart from ours
+FILE_COLUMN = "file:"  # a user's column of files, as whole paths
 
 
 def users_column(name: str) -> str:
@@ -28,17 +30,17 @@ def locate(typed: str, named_in: Path | str) -> Path:
     return Path(os.path.realpath(Path(named_in).parent / os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
 
 
-def slides_from(table: Table) -> pd.DataFrame:
+def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
     """One row per slide: slide (as typed), path, patient, cohort, mpp, annotation, mark and the user's columns."""
     patients = patients_in(table, "patient")
     slides = pd.DataFrame(
         {
             "slide": table.filled("slide"),
-            "path": _existing_files(table, "slide"),
+            "path": existing_files(table, "slide"),
             "patient": patients.astype(str),
             "cohort": cohorts_in(table, "cohort", patients).astype(str),
             "mpp": table.numbers("mpp") if table.has("mpp") else np.nan,
-            "annotation": _existing_files(table, "annotation"),
+            "annotation": existing_files(table, "annotation"),
             "mark": "",
         }
     )
@@ -51,6 +53,8 @@ def slides_from(table: Table) -> pd.DataFrame:
             f"write '{INTERNAL}', for the slides to cross-validate.",
             "no_internal_cohort",
         )
+    for name in mask_columns:
+        slides[FILE_COLUMN + name] = _mask_files(table, name, slides["cohort"] == INTERNAL)
     slides = slides.join(_users_columns(table))
     if not table.has("site") and (sites := slides["patient"].map(site_of)).any():
         slides[users_column("site")] = sites
@@ -75,6 +79,13 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     return regions.join(_users_columns(table)).sort_values(["path", *REGION_COLUMNS[1:]], ignore_index=True)
 
 
+def _mask_files(table: Table, name: str, internal: "pd.Series[bool]") -> "pd.Series[str]":
+    """Only internal slides are masked. All of them must be, or which have a mask might go with the label."""
+    if (blank := internal & (table.column(name) == "")).any():
+        raise table.error(first_line(blank), f"'{name}' is empty. Every internal slide needs its file.", "empty_cell")
+    return existing_files(table, name).where(internal, "")
+
+
 def _users_columns(table: Table) -> pd.DataFrame:
     return pd.DataFrame({users_column(name): table.column(name) for name in table.cells.columns})
 
@@ -91,7 +102,7 @@ def _pixels(table: Table, name: str) -> "pd.Series[float]":
     return values
 
 
-def _existing_files(table: Table, name: str) -> "pd.Series[str]":
+def existing_files(table: Table, name: str) -> "pd.Series[str]":
     typed = table.optional(name)
     if (remote := typed.str.contains("://", regex=False)).any():
         raise table.error(first_line(remote), f"'{name}' must be a local file. Download it first.", "remote_file")

@@ -26,6 +26,15 @@ DEFAULT_LAYER_NAME = re.compile(r"(Layer \d+)?")
 
 def read_imagescope(path: Path) -> Outlines:
     parts: dict[str, list[BaseGeometry]] = defaultdict(list)
+    shapes, repaired = named_shapes(path)
+    for name, shape in shapes:
+        parts[name].append(shape)
+    return Outlines({name: shapely.union_all(shapes) for name, shapes in parts.items()}, repaired)
+
+
+def named_shapes(path: Path) -> tuple[list[tuple[str, BaseGeometry]], int]:
+    """Each outline with its class and without its holes, and how many had to be repaired."""
+    shapes = []
     spellings: dict[str, str] = {}
     repaired = 0
     for layer in _layers(path):
@@ -48,9 +57,8 @@ def read_imagescope(path: Path) -> Outlines:
                 "bad_annotation",
             )
         tree = shapely.STRtree(holes)
-        for name, shape in outlines:
-            parts[spellings.setdefault(folded(name), name)].append(_without_holes(shape, tree))
-    return Outlines({name: shapely.union_all(shapes) for name, shapes in parts.items()}, repaired)
+        shapes += [(spellings.setdefault(folded(name), name), _without_holes(shape, tree)) for name, shape in outlines]
+    return shapes, repaired
 
 
 def _layers(path: Path) -> list[Element]:

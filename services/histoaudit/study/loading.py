@@ -39,7 +39,7 @@ class Study:
 def load_study(path: Path) -> Study:
     spec = read_study_file(path)
     tables = {"slides": read_table(locate(spec.slides, path), SLIDE_COLUMNS)}
-    slides, regions = slides_from(tables["slides"]), None
+    slides, regions = slides_from(tables["slides"], _mask_columns(path, spec, tables["slides"])), None
     if spec.regions:
         tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
         regions = regions_from(tables["regions"], slides)
@@ -57,6 +57,18 @@ def load_study(path: Path) -> Study:
             raise InputError(f"{path}, task '{name}': {error}", error.reason) from None
         tasks |= {name if len(variants) == 1 else f"{name}: {each.label.positive}": each for each in variants}
     return Study(path, spec.model_copy(update={"tasks": tasks}), slides, regions, outlines)
+
+
+def _mask_columns(path: Path, spec: StudySpec, slides: Table) -> list[str]:
+    for name, task in spec.tasks.items():
+        if task.mask_column and not slides.has(task.mask_column):
+            raise InputError(
+                f"{path}, task '{name}': it relies on '{task.mask_column}'. Write 'nuclei', 'TYPE nuclei', or a column "
+                f"of mask files in {slides.source} (it has {listed(slides.headings)}).",
+                "missing_column",
+            )
+    named = [spec.nuclei.column, *(task.mask_column for task in spec.tasks.values())]
+    return list(dict.fromkeys(filter(None, named)))
 
 
 def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> None:

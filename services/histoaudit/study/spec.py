@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, StringConstraints, field_validator,
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import open_text
+from histoaudit.core.nuclei import NUCLEI
 from histoaudit.core.recipes import Architecture, Thresholds, TileShape, TrainingRecipe
 from histoaudit.core.results import MAX_SEED, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
@@ -47,6 +48,25 @@ class ModelSpec(Schema):
     @classmethod
     def _from_bare_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+
+class NucleiSpec(Schema):
+    model: Name | None = None
+    column: Name | None = Field(None, alias="from")
+    types: Names = ()
+    tumour: Name | None = None
+    mask: Names = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.model and self.column:
+            raise ValueError("nuclei come from either a 'model' or a column named by 'from'; remove one")
+        return self
 
 
 class TrainingSpec(Schema):
@@ -89,7 +109,7 @@ class TaskSpec(Schema):
     within: Name | None = None
     attributes: Names = ()
     explains: Names = ()
-    relies_on: Literal["nuclei"] | None = None
+    relies_on: Name | None = None
     nuisances: Annotated[tuple[Nuisance, ...], BeforeValidator(_as_list)] = ()
     region_truth: Name | None = None
     label_error: float = Field(0.0, ge=0, lt=0.5)
@@ -103,14 +123,15 @@ class TaskSpec(Schema):
         """A region of any other known kind, such as wild type, lacks the positive class."""
         return Classes(str(self.label.positive))
 
-    @field_validator("relies_on", mode="before")
-    @classmethod
-    def _untyped_nuclei_only(cls, value: Any) -> Any:
-        if value is None:
-            return None
-        if not isinstance(value, str) or folded(value) != "nuclei":
-            raise ValueError("must be 'nuclei'; the segmenter is untyped and finds no other feature")
-        return "nuclei"
+    @property
+    def nucleus_type(self) -> str | None:
+        """Of the nuclei that it relies on; empty for all. None if it relies on a column of masks, or on nothing."""
+        *words, last = (self.relies_on or "-").split()
+        return " ".join(words) if folded(last) == NUCLEI else None
+
+    @property
+    def mask_column(self) -> str | None:
+        return self.relies_on if self.nucleus_type is None else None
 
     @model_validator(mode="after")
     def _columns_once(self) -> Self:
@@ -128,6 +149,7 @@ class StudySpec(Schema):
     folds: int = Field(5, ge=2, le=50)
     seed: int = Field(0, ge=0, le=MAX_SEED)
     training: TrainingSpec = TrainingSpec()
+    nuclei: NucleiSpec = NucleiSpec()
     sampling: Sampling = Sampling()
     thresholds: Thresholds = Thresholds()
     synthetic: bool = False

@@ -15,11 +15,12 @@ from histoaudit.core.packs import PACK_SCHEMA, PackRow, write_pack
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
+from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide
 from histoaudit.study.imagescope import read_imagescope
 from histoaudit.study.outlines import tile_boxes
 from histoaudit.tiling.cutting import Cutter
-from histoaudit.tiling.grid import Grid, pixel_size, plan_grid
+from histoaudit.tiling.grid import Grid, plan_grid
 from histoaudit.tiling.stain_reference import fit_reference
 
 LABELLED_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("label", pa.string()))

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 from histoaudit.core.errors import SlideError
+from histoaudit.imaging.resolution import HOW_TO_GIVE_MPP, MPP_TOLERANCE, level_for
 from histoaudit.imaging.slides import Slide
 
-MPP_TOLERANCE = 0.02
-PLAUSIBLE_MPP = (0.08, 64.0)
 MAX_ENLARGEMENT = 1.5
 MAX_TILE_READ_PX = 16_384
 MAX_GRID_POSITIONS = 10_000_000
-HOW_TO_GIVE_MPP = "Give the true microns per pixel in the 'mpp' column of the slide table, or with --slide-mpp."
 
 
 @dataclass(frozen=True)
@@ -27,20 +25,6 @@ class Grid:
     @property
     def side_level_px(self) -> int:
         return round(self.side_level0_px / self.downsample)
-
-
-def pixel_size(slide: Slide, override: float | None) -> float:
-    if override is not None:
-        mpp = override
-    elif slide.stated_mpp is None:
-        raise SlideError(f"states no pixel size. {HOW_TO_GIVE_MPP}", "no_pixel_size")
-    else:
-        mpp, down = slide.stated_mpp
-        if abs(down / mpp - 1) > MPP_TOLERANCE:
-            raise SlideError(f"has oblong pixels of {mpp:g} by {down:g} um. Resample it.", "bad_pixel_size")
-    if not PLAUSIBLE_MPP[0] <= mpp <= PLAUSIBLE_MPP[1]:
-        raise SlideError(f"has an implausible pixel size of {mpp:g} um. {HOW_TO_GIVE_MPP}", "bad_pixel_size")
-    return mpp
 
 
 def plan_grid(slide: Slide, slide_mpp: float, size_px: int, mpp: float) -> Grid:
@@ -61,9 +45,8 @@ def plan_grid(slide: Slide, slide_mpp: float, size_px: int, mpp: float) -> Grid:
             "Ask for smaller tiles.",
             "no_tiles",
         )
-    fine_enough = [factor for factor in slide.downsamples if factor <= scale * (1 + MPP_TOLERANCE)]
-    downsample = max(fine_enough, default=slide.downsamples[0])
-    grid = Grid(slide_mpp, side_px, columns, rows, slide.downsamples.index(downsample), downsample)
+    level = level_for(slide, scale)
+    grid = Grid(slide_mpp, side_px, columns, rows, level, slide.downsamples[level])
     if grid.side_level_px > MAX_TILE_READ_PX or columns * rows > MAX_GRID_POSITIONS:
         raise SlideError(
             f"would give {columns * rows:,} tiles, each read as {grid.side_level_px:,} px; the limits are "

@@ -21,9 +21,10 @@ from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.imaging.codec import encode
 from histoaudit.imaging.marks import MARKS
+from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import open_slide
 from histoaudit.tiling.cutting import Cutter
-from histoaudit.tiling.grid import pixel_size, plan_grid
+from histoaudit.tiling.grid import plan_grid
 from histoaudit.tiling.sources import allowed_path, slide_digest
 from histoaudit.tiling.stain_reference import fit_reference
 from histoaudit.tiling.survey import SlideSurvey, fingerprint

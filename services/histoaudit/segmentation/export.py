@@ -1,0 +1,66 @@
+"""Segments an image or a slide straight into files of the user's."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import atomic_write, write_atomically
+from histoaudit.core.nuclei import require_fine_enough
+from histoaudit.core.progress import OnProgress
+from histoaudit.imaging.codec import encode
+from histoaudit.imaging.resolution import pixel_size
+from histoaudit.imaging.shapes import paint
+from histoaudit.imaging.slides import MAX_PLAIN_IMAGE_PIXELS, open_slide
+from histoaudit.segmentation.segmenters import Segmenter
+from histoaudit.segmentation.whole_slide import segment_slide
+from histoaudit.study.qupath import Feature, nucleus_features, write_geojson
+
+MAX_PNG_NUCLEI = np.iinfo(np.uint16).max
+
+
+@dataclass(frozen=True)
+class SegmentedFile:
+    image: Path
+    outlines: Path
+    instances: Path | None  # None where a 16-bit PNG cannot hold the image or its nuclei
+    nuclei_by_type: Counter[str]  # untyped ones count under ""
+
+
+def export_nuclei(
+    path: Path,
+    folder: Path,
+    slide_mpp: float | None,
+    segmenter: Segmenter,
+    pool: Executor,
+    threads: int,
+    on_progress: OnProgress,
+) -> SegmentedFile:
+    geojson, png = folder / f"{path.stem}.geojson", folder / f"{path.stem}.png"
+    counts: Counter[str] = Counter()
+
+    def features() -> Iterator[Feature]:
+        for found in segment_slide(slide, mpp, segmenter, pool, threads, on_progress):
+            first, numbers = counts.total() + 1, found.types.tolist()
+            counts.update(("", *segmenter.types)[number] for number in numbers)
+            if instances is not None:
+                paint(instances, (0, 0, slide.width_px, slide.height_px), found.areas, first)
+            yield from nucleus_features(found.areas, numbers, segmenter.types, first)
+
+    try:
+        with open_slide(path) as slide:
+            require_fine_enough(mpp := pixel_size(slide, slide_mpp))
+            fits = slide.width_px * slide.height_px <= MAX_PLAIN_IMAGE_PIXELS
+            instances = np.zeros((slide.height_px, slide.width_px), np.int32) if fits else None
+            with atomic_write(geojson) as file:
+                write_geojson(file, features())
+    except InputError as error:
+        raise type(error)(f"{path}: {error}", error.reason) from None
+    if instances is None or counts.total() > MAX_PNG_NUCLEI:
+        return SegmentedFile(path, geojson, None, counts)
+    write_atomically(png, encode(instances.astype(np.uint16), "png"))
+    return SegmentedFile(path, geojson, png, counts)
