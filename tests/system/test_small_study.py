@@ -16,7 +16,14 @@ from tests.support.cohorts import HOSTILE_SITE, edit_study
 from tests.support.needs import histoaudit, shared
 from tests.support.servers import free_port, services
 
-OUTPUTS = ("audit.json", "scores.parquet", "slide_scores.parquet", "patient_scores.parquet", "report.html")
+OUTPUTS = (
+    "audit.json",
+    "scores.parquet",
+    "slide_scores.parquet",
+    "patient_scores.parquet",
+    "report.html",
+    "viewer.json",
+)
 
 
 def test_six_processes_minio_and_prefect_give_the_embedded_numbers(

@@ -2,9 +2,11 @@
 
 from histoaudit.api.labels import label_mutations
 from histoaudit.api.nuclei import evaluate_segmenter, segment_nuclei, train_segmenter
+from histoaudit.api.regions import propose_regions
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import Run, run_study
 from histoaudit.api.tiles import TiledFile, tile_slides
+from histoaudit.api.viewing import export_geojson, view_run
 from histoaudit.core.errors import HistoauditError, InputError
 
 __all__ = [
@@ -14,9 +16,12 @@ __all__ = [
     "TiledFile",
     "audit_scores",
     "evaluate_segmenter",
+    "export_geojson",
     "label_mutations",
+    "propose_regions",
     "run_study",
     "segment_nuclei",
     "tile_slides",
     "train_segmenter",
+    "view_run",
 ]

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from histoaudit.api.batches import PathLike
 from histoaudit.study.driver_labels import DriverLabels, derive_labels
 from histoaudit.study.tables import Source
 
-TableLike = str | os.PathLike[str] | pd.DataFrame
+TableLike = PathLike | pd.DataFrame
 
 
 def label_mutations(

@@ -10,7 +10,9 @@ import typer
 from histoaudit.cli import nuclei
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
+from histoaudit.cli.regions import regions
 from histoaudit.cli.scores import scores
+from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
 
 DEFAULT_SERVE_STORE = "histoaudit-store"
@@ -65,6 +67,9 @@ def run(
 app.command()(scores)
 app.add_typer(nuclei.app, name="nuclei")
 app.command()(labels)
+app.command()(regions)
+app.command()(view)
+app.command()(export)
 
 
 @app.command()

@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import pandas as pd
 
+from histoaudit.core.atlas import ATLAS_FILE, Atlas, FoldPatients
 from histoaudit.core.model_card import ModelCard
 from histoaudit.core.results import EXTERNAL_FOLD, StudyResult, TrainedFold
 from histoaudit.core.schema import Schema
@@ -51,7 +52,26 @@ def put_outputs(plan_key: str, study: Study, cohort: TiledCohort, audited: list[
         render_report(result, [exhibits_for(each, cohort) for each in audited]).encode(), "html"
     )
     files[AUDIT_FILE] = store.put(encode_json(result, indent=2), "json")
+    files[ATLAS_FILE] = store.put_json(_atlas(plan_key, files, cohort, audited))
     return store.put_json(RunRecord(plan=plan_key, files=files), store.key("runs", store.digest_in(plan_key), "json"))
+
+
+def _atlas(plan_key: str, files: dict[str, str], cohort: TiledCohort, audited: list[Audited]) -> Atlas:
+    folds = {
+        each.audit.task: [
+            FoldPatients(seen=sorted(fold.training | fold.validation), tested=sorted(fold.test))
+            for fold in each.models.dataset.folds
+        ]
+        for each in audited
+    }
+    return Atlas(
+        plan=plan_key,
+        audit=files[AUDIT_FILE],
+        scores=files["scores.parquet"],
+        tilings={slide.row["slide"]: slide.key for slide in cohort.slides},
+        folds=folds,
+        models=[[outcome.key for outcome in each.models.trained] for each in audited],
+    )
 
 
 def _scores(audited: Audited, level: str) -> pd.DataFrame:

@@ -27,6 +27,7 @@ MAX_EXCLUSIONS_SHOWN = 5
 @dataclass(frozen=True)
 class TiledSlide:
     row: dict[Any, Any]  # of the slide table
+    key: str
     manifest: Manifest
     grid: pd.DataFrame
 
@@ -72,7 +73,7 @@ def tile_cohort(study: Study) -> TiledCohort:
             continue
         grid = get_table(current_session().store, result.manifest.objects["grid"], "tile_grid")
         # A slide without tissue stays among the tiled ones too, so that its rejected tiles are counted.
-        slides.append(TiledSlide(row, result.manifest, grid))
+        slides.append(TiledSlide(row, result.key, result.manifest, grid))
         if not (grid["status"] == KEPT).any():
             reason = (
                 f"has no usable tile ({', '.join(sorted(grid['status'].unique()))}). Check that it shows H&E tissue."

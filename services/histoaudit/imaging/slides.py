@@ -34,6 +34,7 @@ PLAIN_MODES = ("RGB", "RGBA", "P", "PA", "L", "LA", "CMYK", "YCbCr")
 class Slide(Protocol):
     width_px: int
     height_px: int
+    origin_px: tuple[int, int]  # the corner of the scanned area, which QuPath counts from
     downsamples: tuple[float, ...]
     stated_mpp: tuple[float, float] | None  # across and down
     objective_power: float | None
@@ -63,6 +64,8 @@ class WholeSlide:
         properties = self._handle.properties
         self.width_px, self.height_px = self._handle.dimensions
         self.downsamples = self._handle.level_downsamples
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.origin_px = left, top
         across, down = (_number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
         self.stated_mpp = (across, down or across) if across else None
         self.objective_power = _number(properties.get(openslide.PROPERTY_NAME_OBJECTIVE_POWER))
@@ -90,6 +93,7 @@ class PlainImage:
     """A PNG, JPEG or flat TIFF. Its dpi is a print setting, so it never states a pixel size."""
 
     def __init__(self, path: Path) -> None:
+        self.origin_px = 0, 0
         self.downsamples: tuple[float, ...] = (1.0,)
         self.stated_mpp: tuple[float, float] | None = None
         self.objective_power: float | None = None

@@ -22,6 +22,7 @@ class Feature:
     class_name: str = ""
     colour: Colour = UNTYPED_COLOUR
     measurements: Mapping[str, float] = field(default_factory=dict)
+    name: str = ""
 
 
 def nucleus_features(
@@ -32,14 +33,25 @@ def nucleus_features(
         yield Feature(area, types[number - 1] if number else "", type_colour(number), {"instance": instance})
 
 
-def write_geojson(file: BinaryIO, features: Iterable[Feature], object_type: str = "detection") -> None:
-    """One feature at a time, so that a whole slide's nuclei never wait in memory."""
-    file.write(b'{"type":"FeatureCollection","features":[')
+def write_geojson(
+    file: BinaryIO, features: Iterable[Feature], object_type: str = "detection", origin_px: tuple[int, int] = (0, 0)
+) -> None:
+    file.writelines(geojson_parts(features, object_type, origin_px))
+
+
+def geojson_parts(features: Iterable[Feature], object_type: str, origin_px: tuple[int, int]) -> Iterator[bytes]:
+    """One feature at a time, so that a whole slide's nuclei never wait in memory.
+
+    QuPath counts from `origin_px`, the corner of the scanned area.
+    """
+    yield b'{"type":"FeatureCollection","features":['
     for number, feature in enumerate(features):
         properties: dict[str, Any] = {"objectType": object_type, "measurements": feature.measurements}
+        if feature.name:
+            properties["name"] = feature.name
         if feature.class_name:
             properties["classification"] = {"name": feature.class_name, "color": feature.colour}
-        geometry = shapely.to_geojson(shapely.transform(feature.area, lambda xy: np.round(xy, DECIMALS)))
+        geometry = shapely.to_geojson(shapely.transform(feature.area, lambda xy: np.round(xy - origin_px, DECIMALS)))
         text = f'{{"type":"Feature","geometry":{geometry},"properties":{json.dumps(properties)}}}'
-        file.write(f"{',' * bool(number)}\n{text}".encode())
-    file.write(b"\n]}\n")
+        yield f"{',' * bool(number)}\n{text}".encode()
+    yield b"\n]}\n"

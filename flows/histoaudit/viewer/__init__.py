@@ -1,0 +1,1 @@
+"""A finished run in a browser, and its layers as GeoJSON."""

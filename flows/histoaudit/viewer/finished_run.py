@@ -1,0 +1,126 @@
+"""What a finished run left in the store."""
+
+import json
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from histoaudit.core.atlas import ATLAS_FILE, Atlas
+from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.packs import PackedImages
+from histoaudit.core.results import KEPT, StudyResult
+from histoaudit.core.schema import validate
+from histoaudit.core.stages import Manifest, read_manifest
+from histoaudit.core.store import Store, check_format
+from histoaudit.core.tables import get_table
+from histoaudit.flows.plan import Plan, study_of
+from histoaudit.imaging.pyramid import Pyramid
+from histoaudit.imaging.slides import open_slide
+from histoaudit.study.file_names import distinct_names
+from histoaudit.study.labels import SlideTiles
+from histoaudit.study.outlines import tile_boxes
+from histoaudit.tiling.sources import slide_digest
+
+SLIDES_KEPT_OPEN = 4
+MAX_AUDIT_NAME_BYTES = 80
+RUN_AGAIN = "Run the study again with the same --out; only what changed is computed."
+
+
+def read_atlas(folder: Path) -> Atlas:
+    path = folder / ATLAS_FILE
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+    except OSError:
+        raise InputError(
+            f"{folder}: has no {ATLAS_FILE}. Name the --out folder of a finished 'histoaudit run'; an audit of "
+            "scores has no slides to show.",
+            "not_a_run",
+        ) from None
+    except (ValueError, TypeError):
+        raise InputError(f"{path}: is damaged. {RUN_AGAIN}", "not_a_run") from None
+    check_format(fields.pop("format", None), str(path))
+    return validate(Atlas, fields, str(path))
+
+
+class SlideFile:
+    """Closed when the last request that reads it lets go."""
+
+    def __init__(self, path: Path) -> None:
+        stack = ExitStack()
+        slide = stack.enter_context(open_slide(path))
+        self.pyramid, self.origin_px = Pyramid(slide), slide.origin_px
+        weakref.finalize(self, stack.close)
+
+
+@dataclass(frozen=True)
+class RunSlide:
+    store: Store
+    row: dict[Any, Any]  # of the slide table
+    tiling: Manifest
+    grid: pd.DataFrame
+    tiles: pd.DataFrame  # the kept ones; a tile's number is its row here
+    annotated: SlideTiles
+
+    def image(self, tile: int) -> bytes:
+        """As the models saw it."""
+        return PackedImages(self.store, self.tiles.iloc[[tile]], "tile")[0]
+
+    @cached_property
+    def file(self) -> SlideFile:
+        """Scores must never lie over other pixels than they came from."""
+        path = Path(self.row["path"])
+        try:
+            if slide_digest(self.store, path) != self.tiling.inputs["slide"]:
+                raise SlideError("has changed since the run.", "slide_changed")
+            return SlideFile(path)
+        except SlideError as error:
+            raise SlideError(f"{path}: {error} If it moved or changed: {RUN_AGAIN}", error.reason) from None
+
+
+class FinishedRun:
+    """Slides and audits are known by their numbers."""
+
+    def __init__(self, store: Store, atlas: Atlas) -> None:
+        self.store, self.atlas = store, atlas
+        self.plan = store.get_json(atlas.plan, Plan)
+        self.study = study_of(store, self.plan)
+        self.result = store.get_json(atlas.audit, StudyResult)
+        unusable = {each.slide for each in self.result.excluded_slides}
+        names = self.study.slides["slide"]
+        self.slides = self.study.slides[names.isin(atlas.tilings) & ~names.isin(unusable)].reset_index(drop=True)
+        self.slide_stems = distinct_names(Path(path).stem for path in self.slides["path"])
+        self.audit_stems = distinct_names((f"{a.task}.{a.model}" for a in self.result.audits), MAX_AUDIT_NAME_BYTES)
+        self.slide: Callable[[int], RunSlide] = lru_cache(SLIDES_KEPT_OPEN)(self._slide)
+        self.scores: Callable[[int], pd.DataFrame] = lru_cache(2)(self._scores)
+
+    @cached_property
+    def _all_scores(self) -> pd.DataFrame:
+        return get_table(self.store, self.atlas.scores, "scores")[
+            ["task", "model", "slide", "x", "y", "score", "label"]
+        ]
+
+    def _scores(self, audit_number: int) -> pd.DataFrame:
+        audit, table = self.result.audits[audit_number], self._all_scores
+        return table[(table["task"] == audit.task) & (table["model"] == audit.model)]
+
+    def _slide(self, number: int) -> RunSlide:
+        row, regions = self.slides.iloc[number].to_dict(), self.study.regions
+        tiling = read_manifest(self.store, self.atlas.tilings[row["slide"]], "tiling")
+        grid, side = get_table(self.store, tiling.objects["grid"], "tile_grid"), tiling.summary["side_level0_px"]
+        tiles = grid[grid["status"] == KEPT].reset_index(drop=True)
+        tiles = tiles.assign(
+            tile_object=tiling.objects["tiles"], side_level0_px=side, slide=row["slide"], patient=row["patient"]
+        )
+        annotated = SlideTiles(
+            row,
+            tile_boxes(tiles["x"], tiles["y"], side),
+            self.study.outlines.get(row["annotation"]),
+            None if regions is None else regions[regions["path"] == row["path"]],
+        )
+        return RunSlide(self.store, row, tiling, grid, tiles, annotated)

@@ -1,0 +1,120 @@
+"""One audit's scores, saliency and nuclei on one slide.
+
+What the run did not compute is asked of the services, a few tiles at a time. The store keeps their answers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from histoaudit.core.atlas import FoldPatients
+from histoaudit.core.client import Client
+from histoaudit.core.nuclei import MAX_NUCLEI_MPP
+from histoaudit.core.packs import PackedImages
+from histoaudit.core.stages import Manifest
+from histoaudit.core.tables import get_table
+from histoaudit.core.tile_lists import put_tile_list
+from histoaudit.flows.masks import mask_request
+from histoaudit.imaging.codec import decode
+from histoaudit.imaging.nuclei import UNTYPED, Nuclei
+from histoaudit.imaging.shapes import Shapes, outlined
+from histoaudit.v1 import attribution_pb2
+from histoaudit.v1.inference_pb2 import ScoreTilesRequest
+from histoaudit.viewer.finished_run import FinishedRun
+
+BATCH_PIXELS = 1 << 23  # over all its models; a click waits for the batch that is under way
+MIN_BATCH_TILES, MAX_BATCH_TILES = 16, 1024
+NUCLEI_BLOCK_PX = 512
+
+
+@dataclass(frozen=True)
+class Scorers:
+    folds: list[int]
+    saw_patient: bool
+
+
+def scorers_for(patient: str, folds: Sequence[FoldPatients]) -> Scorers:
+    """As in the audit, the first fold that tests the patient. Or else all that never saw them; or else, all."""
+    unseen = [number for number, fold in enumerate(folds) if patient not in fold.seen]
+    testing = [number for number in unseen if patient in folds[number].tested]
+    return Scorers(testing[:1] or unseen or list(range(len(folds))), saw_patient=not unseen)
+
+
+class Layers:
+    def __init__(self, run: FinishedRun, client: Client, audit_number: int, slide_number: int) -> None:
+        self.run, self._client = run, client
+        self.audit, self.slide = run.result.audits[audit_number], run.slide(slide_number)
+        self.task = run.study.spec.tasks[self.audit.task]
+        self.source = run.plan.expectations[self.audit.task].source
+        self.scorers = scorers_for(self.slide.row["patient"], run.atlas.folds[self.audit.task])
+        self.labels = self.slide.annotated.labels(self.task)
+        self._models = [run.atlas.models[audit_number][fold] for fold in self.scorers.folds]
+        audited = run.scores(audit_number)
+        audited = audited[audited["slide"] == self.slide.row["slide"]]
+        # NaN for a tile that the audit did not score.
+        self.audited_scores = self.slide.tiles[["x", "y"]].merge(audited, "left", ["x", "y"])["score"].to_numpy()
+        seen = ".seen-in-training" * self.scorers.saw_patient
+        self.slide_stem = run.slide_stems[slide_number]
+        self.heatmap_file = f"{self.slide_stem}.{run.audit_stems[audit_number]}{seen}.geojson"
+
+    @cached_property
+    def batches(self) -> list[NDArray[np.intp]]:
+        """The tiles that are yet to be scored."""
+        waiting = np.flatnonzero(np.isnan(self.audited_scores))
+        size = BATCH_PIXELS // (len(self._models) * self.run.result.tiles.size_px**2)
+        size = min(max(size, MIN_BATCH_TILES), MAX_BATCH_TILES)
+        return [waiting[start : start + size] for start in range(0, len(waiting), size)]
+
+    def score(self, batch: int) -> NDArray[np.float64]:
+        request = ScoreTilesRequest(models=self._models, tiles=self._list(self.batches[batch], ["patient", "slide"]))
+        return get_table(self.run.store, self._call(request).objects["tiles"], "scores")["score"].to_numpy()
+
+    def saliency(self, tile: int, positive: bool) -> bytes:
+        """By the first of the models."""
+        explained = attribution_pb2.EXPLAINED_CLASS_POSITIVE if positive else attribution_pb2.EXPLAINED_CLASS_NEGATIVE
+        request = attribution_pb2.ExplainTilesRequest(
+            model=self._models[0], tiles=self._list(np.array([tile])), explained_class=explained
+        )
+        return PackedImages(self.run.store, self._index(request), "saliency")[0]
+
+    @property
+    def why_no_nuclei(self) -> str:
+        if self.source.drawn is None:
+            return "The tiles are too coarse to find nuclei in." * (self.run.result.tiles.mpp > MAX_NUCLEI_MPP)
+        return "The study read no such file for this slide." * (self.slide.row["slide"] not in self.source.drawn)
+
+    @cached_property
+    def blocks(self) -> list[NDArray[np.intp]]:
+        """Squares of neighbouring tiles, whose nuclei are found together."""
+        if self.why_no_nuclei:
+            return []
+        tiles = self.slide.tiles
+        span = tiles["side_level0_px"] * max(1, NUCLEI_BLOCK_PX // self.run.result.tiles.size_px)
+        return [np.asarray(rows) for rows in tiles.groupby([tiles["y"] // span, tiles["x"] // span]).indices.values()]
+
+    def nuclei(self, block: int) -> Shapes:
+        """As the audit sees them, tile by tile: a nucleus on a tile's edge is cut in two."""
+        tiles = self.slide.tiles.iloc[self.blocks[block]]
+        index = self._index(mask_request(self.run.store, tiles, self.run.result.tiles, self.source))
+        masks, type_maps = (PackedImages(self.run.store, index, name) for name in ("mask", "types"))
+        parts = []
+        for row, (x, y, side) in enumerate(tiles[["x", "y", "side_level0_px"]].to_numpy().tolist()):
+            types = decode(type_maps[row])
+            found = Nuclei.of(decode(masks[row]), types * (types != UNTYPED))
+            parts.append(outlined(found, (x, y, x + side, y + side)))
+        return Shapes(np.concatenate([part.areas for part in parts]), np.concatenate([part.types for part in parts]))
+
+    def _list(self, tiles: NDArray[np.intp], columns: Sequence[str] = ()) -> str:
+        return put_tile_list(self.run.store, self.slide.tiles.iloc[tiles], self.run.result.tiles, columns)
+
+    def _index(self, request: Any) -> pd.DataFrame:
+        return get_table(self.run.store, self._call(request).objects["index"], "image_index")
+
+    def _call(self, request: Any) -> Manifest:
+        request.tenant = self.run.store.tenant
+        return self.run.store.get_json(self._client.call(request).manifest, Manifest)

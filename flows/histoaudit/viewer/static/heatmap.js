@@ -1,0 +1,109 @@
+// Each kept tile's score. Those that the audit did not need are fetched in batches, nearest to the view first.
+
+import { $, colourAt, element, get, report, rgb } from "./page.js";
+
+const OUT_OF_SCOPE = -2;
+const MAX_CANVAS_PX = 8192;
+
+export class Heatmap {
+  constructor({ run, audit, slide, layers, address, signal, redraw }) {
+    Object.assign(this, { audit, slide, layers, address, signal, redraw, colours: run.colours, centre: [0, 0] });
+    this.waiting = new Set(layers.batches.keys());
+    this.requests = new Map();
+    this.numbers = new Map(slide.tiles.map((corner, tile) => [String(corner), tile]));
+    this.cell = 4 * Math.max(slide.columns, slide.rows) <= MAX_CANVAS_PX ? 4 : 1;
+    this.cells = element("canvas", { width: slide.columns * this.cell, height: slide.rows * this.cell });
+    this.repaint();
+  }
+
+  cornerAt({ x, y }) {
+    return [x, y].map((value) => Math.floor(value / this.slide.side_level0_px) * this.slide.side_level0_px);
+  }
+
+  tileAt(point) {
+    return this.numbers.get(String(this.cornerAt(point)));
+  }
+
+  describe(tile) {
+    const [{ positive, negative, within }, score, label] = [this.audit, this.layers.scores[tile], this.layers.labels[tile]];
+    const truth = label === OUT_OF_SCOPE ? `not inside ${within}` : label < 0 ? "no label" : `label ${label ? positive : negative}`;
+    if (score === null) return `Not scored yet; ${truth}.`;
+    return `Called ${score >= 0.5 ? positive : negative} (score ${score.toFixed(2)}); ${truth}.`;
+  }
+
+  async scoreOf(tile) {
+    if (this.layers.scores[tile] === null) await this.fetch(this.layers.batches.findIndex((batch) => batch.includes(tile)));
+    return this.layers.scores[tile];
+  }
+
+  repaint() {
+    const { audit, layers, colours } = this;
+    const kind = $("heat-kind").value;
+    this.cells.getContext("2d").reset();
+    this.paint(this.slide.tiles.keys());
+    const stops = kind === "score" ? colours.map(rgb) : [`${rgb(colours[0])} 50%`, `${rgb(colours[2])} 50%`];
+    $("ramp").style.background = `linear-gradient(90deg, ${stops})`;
+    const prefixes = { score: ["0: ", "1: "], label: ["", ""], wrong: ["Wrongly ", "Wrongly "] }[kind];
+    $("ramp-negative").textContent = prefixes[0] + audit.negative;
+    $("ramp-positive").textContent = prefixes[1] + audit.positive;
+    const models = layers.models > 1 ? `The median of ${layers.models} models` : "By a model";
+    const scope = layers.labels.includes(OUT_OF_SCOPE) ? ` Tiles not inside ${audit.within} lie outside the task, and are drawn small.` : "";
+    $("heat-note").textContent = `${models} that ${layers.saw_patient ? "learned from" : "never saw"} this patient.${scope}`;
+    this.showProgress();
+  }
+
+  paint(tiles) {
+    const context = this.cells.getContext("2d");
+    const [kind, perPixel] = [$("heat-kind").value, this.cell / this.slide.side_level0_px];
+    for (const tile of tiles) {
+      const [score, label] = [this.layers.scores[tile], this.layers.labels[tile]];
+      const isWrong = label >= 0 && score !== null && Number(score >= 0.5) !== label;
+      const value = { score, label: label >= 0 ? label : null, wrong: isWrong ? 1 - label : null }[kind];
+      if (value === null) continue;
+      const [x, y] = this.slide.tiles[tile].map((position) => Math.round(position * perPixel));
+      const inset = label === OUT_OF_SCOPE ? this.cell / 4 : 0;
+      context.fillStyle = rgb(colourAt(this.colours, value));
+      context.fillRect(x + inset, y + inset, this.cell - 2 * inset, this.cell - 2 * inset);
+    }
+  }
+
+  draw(context, { box, greying }) {
+    const side = this.slide.side_level0_px;
+    this.centre = [box[0] + box[2] / 2, box[1] + box[3] / 2];
+    const opacity = Number($("opacity").value);
+    for (const [each, globalAlpha] of [[greying, Math.min(1, 2 * opacity)], [context, opacity]]) {
+      Object.assign(each, { imageSmoothingEnabled: false, globalAlpha });
+      each.drawImage(this.cells, 0, 0, this.slide.columns * side, this.slide.rows * side);
+      each.globalAlpha = 1;
+    }
+    this.filling ??= this.fill().catch(report);
+  }
+
+  async fill() {
+    const distance = (batch) => {
+      const tiles = this.layers.batches[batch];
+      const [x, y] = this.slide.tiles[tiles[tiles.length >> 1]];
+      return Math.hypot(x - this.centre[0], y - this.centre[1]);
+    };
+    while (this.waiting.size) await this.fetch([...this.waiting].reduce((a, b) => (distance(b) < distance(a) ? b : a)));
+  }
+
+  fetch(batch) {
+    const arrive = (scores) => {
+      const tiles = this.layers.batches[batch];
+      tiles.forEach((tile, place) => (this.layers.scores[tile] = scores[place]));
+      this.waiting.delete(batch);
+      this.paint(tiles);
+      this.showProgress();
+      this.redraw();
+    };
+    if (!this.requests.has(batch)) this.requests.set(batch, get(`${this.address}/batches/${batch}`, this.signal).then(arrive));
+    return this.requests.get(batch);
+  }
+
+  showProgress() {
+    const { scores } = this.layers;
+    const done = scores.filter((score) => score !== null).length;
+    $("heat-progress").textContent = this.waiting.size ? `Scoring: ${done} of ${scores.length} tiles…` : `All ${done} tiles are scored.`;
+  }
+}

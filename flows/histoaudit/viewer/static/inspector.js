@@ -1,0 +1,63 @@
+// The tile that was clicked, and its saliency.
+
+import { strokeWithHalo } from "./annotations.js";
+import { $, element, get, report } from "./page.js";
+
+export class Inspector {
+  constructor({ run, audit, slide, layers, address, signal, redraw }, heatmap, regions) {
+    Object.assign(this, { slide, layers, address, signal, redraw, heatmap, regions, turn: 0 });
+    $("explained").replaceChildren(element("option", { value: 0 }, audit.negative), element("option", { value: 1 }, audit.positive));
+    $("explained").onchange = () => this.explain().catch(report);
+    $("tile-caption").textContent = run.normalised ? "As the model saw it, with its stain normalised" : "As the model saw it";
+    $("tile-facts").textContent = "Click a tile to see what the model looked at.";
+    $("tile-panels").hidden = true;
+  }
+
+  describe(point) {
+    const [tile, [left, top]] = [this.heatmap.tileAt(point), this.heatmap.cornerAt(point)];
+    const why = this.slide.rejected.find(([x, y]) => x === left && y === top)?.[2] ?? "background, or the slide's edge";
+    return (tile === undefined ? `No tile here: ${why.toLowerCase()}.` : this.heatmap.describe(tile)) + this.regions.describe(point);
+  }
+
+  async select(point) {
+    const turn = ++this.turn;
+    this.tile = this.heatmap.tileAt(point);
+    $("tile-facts").textContent = this.describe(point);
+    $("tile-panels").hidden = this.tile === undefined;
+    this.redraw();
+    if (this.tile === undefined) return;
+    $("tile-image").removeAttribute("src");
+    this.wait();
+    $("tile-panels").scrollIntoView({ block: "nearest" });
+    const score = await this.heatmap.scoreOf(this.tile);
+    if (turn !== this.turn) return;
+    $("tile-facts").textContent = this.describe(point);
+    $("explained").value = Number(score >= 0.5);
+    await this.explain();
+  }
+
+  wait() {
+    $("tile-saliency").removeAttribute("src");
+    $("tile-note").textContent = "Computing saliency…";
+  }
+
+  async explain() {
+    const turn = ++this.turn;
+    this.wait();
+    const { tile, saliency, flat } = await get(`${this.address}/tiles/${this.tile}/saliency/${$("explained").value}`, this.signal);
+    if (turn !== this.turn) return;
+    $("tile-image").src = tile;
+    $("tile-saliency").src = saliency;
+    const which = this.layers.models > 1 ? ` of the first of the ${this.layers.models} models` : "";
+    $("tile-note").textContent = flat
+      ? `The saliency${which} is flat: nothing here counts for this class.`
+      : `Yellow is the Guided Grad-CAM${which}. It favours edges in any model, so it decides no verdict.`;
+  }
+
+  draw(context, { scale }) {
+    if (this.tile === undefined) return;
+    const [path, side] = [new Path2D(), this.slide.side_level0_px];
+    path.rect(...this.slide.tiles[this.tile], side, side);
+    strokeWithHalo(context, path, "#1c2530", scale, 4);
+  }
+}
