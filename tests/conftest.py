@@ -6,7 +6,12 @@ from hypothesis import settings
 from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.store import Store
 
-pytest_plugins = ["tests.support.servers", "tests.support.cohorts", "tests.support.tissue_study"]
+pytest_plugins = [
+    "tests.support.servers",
+    "tests.support.cohorts",
+    "tests.support.tissue_study",
+    "tests.support.nuclei",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

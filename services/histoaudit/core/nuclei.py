@@ -42,8 +42,8 @@ class SegmenterCard(Schema):
 
 
 class LightRecipe(Schema):
-    mpp: float = Field(0.5, ge=0.2, le=MAX_NUCLEI_MPP)
-    steps: int = Field(12_000, ge=1, le=10_000_000)
+    mpp: float = Field(0.3, ge=0.2, le=MAX_NUCLEI_MPP)
+    steps: int = Field(8000, ge=1, le=10_000_000)
     seed: int = Field(0, ge=0, le=MAX_SEED)
 
 

@@ -1,6 +1,5 @@
 """Fetches the weights that training starts from, as safetensors. A failure is never made up for with random ones."""
 
-import pickle
 from pathlib import Path
 
 import safetensors.torch
@@ -51,7 +50,7 @@ def read_tensors(path: Path, within: str = "") -> dict[str, torch.Tensor]:
             weights = safetensors.torch.load_file(path)
         else:
             weights = torch.load(path, map_location="cpu", weights_only=True)
-    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, OSError):
+    except Exception:  # on a file of another kind, the unpickler fails in any way at all
         weights = None
     if isinstance(weights, dict):
         weights = weights.get(within, weights)

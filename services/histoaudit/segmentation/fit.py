@@ -14,11 +14,11 @@ from histoaudit.models.light_net import LightNet
 from histoaudit.models.networks import as_pixels
 from histoaudit.segmentation.crops import Batch, Crops
 
-BATCH_CROPS, CROP_PX = 8, 96
+BATCH_CROPS, CROP_PX = 6, 128
 LEARNING_RATE = 2e-3
 WEIGHT_DECAY = 0.05
 WARM_UP_SHARE = 0.05
-OFFSET_WEIGHT, SLOPE_WEIGHT, TYPE_WEIGHT = 2.0, 2.0, 0.5
+OFFSET_WEIGHT, SLOPE_WEIGHT, TYPE_WEIGHT = 6.0, 10.0, 0.5  # chosen on six of CoNSeP's training images, held out
 
 
 def fit(

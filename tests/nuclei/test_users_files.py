@@ -1,0 +1,164 @@
+import json
+
+import cv2
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.nuclei import PANNUKE_TYPES
+from histoaudit.imaging.mask_images import read_mask
+from histoaudit.imaging.nuclei import UNTYPED, Nuclei
+from histoaudit.segmentation.drawn import drawing_from, drawn_table
+from histoaudit.segmentation.metrics import compare
+from histoaudit.study.shape_files import SlideFacts, read_shapes
+from tests.support.needs import shared
+from tests.support.nuclei import CONSEP_TYPES, consep
+
+SLIDE = SlideFacts(400, 400, 20.0)
+
+
+def square(x, y, side):
+    return {"type": "Polygon", "coordinates": [[[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]]}
+
+
+def feature(geometry, kind="detection", name=None, **more):
+    properties = {"objectType": kind} | ({"classification": {"name": name}} if name else {})
+    return {"type": "Feature", "geometry": geometry, "properties": properties, **more}
+
+
+def written(tmp_path, document, name="nuclei.json"):
+    (tmp_path / name).write_text(document if isinstance(document, str) else json.dumps(document))
+    return tmp_path / name
+
+
+def hovernet_json(nuclei, magnification):
+    """As the authors' code writes it: OpenCV's contours, under numbers with gaps."""
+    found = {}
+    for number in range(1, len(nuclei) + 1):
+        contours, _ = cv2.findContours(
+            (nuclei.instances == number).astype(np.uint8), cv2.RETR_TREE, cv2.CHAIN_APPROX_SIMPLE
+        )
+        found[7 * number] = {
+            "contour": contours[0][:, 0].tolist(),
+            "type": int(nuclei.type_of[number]),
+            "type_prob": 0.9,
+        }
+    return {"mag": magnification, "nuc": found}
+
+
+@pytest.mark.parametrize(("magnification", "side_px"), [(None, 800), (40, 400)])
+def test_hovernets_json_gives_back_its_nuclei_at_the_slides_scale(tmp_path, magnification, side_px):
+    truth = consep("train_1", 800).nuclei
+    path = written(tmp_path, hovernet_json(truth, magnification))
+
+    table = drawn_table(path, SlideFacts(side_px, side_px, 20.0), CONSEP_TYPES)
+
+    found = drawing_from(table, CONSEP_TYPES).painted((0, 0, side_px, side_px), (800, 800))
+    compared = compare(truth, found)
+    assert compared.dice > 0.99
+    assert compared.detection_f1 > 0.98
+    np.testing.assert_array_equal(*compared.matched_types.T)
+
+
+def test_hovernets_numbers_need_names_and_its_magnification_needs_the_slides(tmp_path):
+    path = written(tmp_path, {"mag": 40, "nuc": {"5": {"contour": [[2, 2], [9, 2], [9, 9]], "type": 4}}})
+
+    assert read_shapes(path, SLIDE, PANNUKE_TYPES).names == ["inflammatory"]
+    with pytest.raises(InputError, match="0 types are named"):
+        read_shapes(path, SLIDE, ())
+    with pytest.raises(InputError, match="cannot be related"):
+        read_shapes(path, SlideFacts(400, 400, None), PANNUKE_TYPES)
+
+
+def test_a_cells_nucleus_is_read_and_the_region_around_the_cells_is_not(tmp_path):
+    features = [
+        feature(square(0, 0, 100), "annotation", "Tumor"),
+        feature(square(8, 8, 20), "cell", "Tumor", nucleusGeometry=square(12, 12, 8)),
+        feature(square(40, 40, 4)),
+    ]
+    path = written(tmp_path, {"type": "FeatureCollection", "features": features}, "cells.geojson")
+
+    types = drawing_from(drawn_table(path, SLIDE, ()), ["stroma", "tumor"]).painted((10, 10, 50, 50), (20, 20)).type_map
+
+    expected = np.zeros((20, 20), np.uint8)
+    expected[1:5, 1:5], expected[15:17, 15:17] = 2, UNTYPED
+    np.testing.assert_array_equal(types, expected)
+
+
+def test_files_that_qupath_and_imagescope_wrote_are_read():
+    old = read_shapes(
+        shared("annotations/qupath/old_list_annotation_with_cells.json"), SlideFacts(10**5, 10**5, None), ()
+    )
+    path = shared("slides/TCGA-5P-A9K0-01Z-00-DX1_2.xml")
+
+    monusac = read_shapes(path, SlideFacts(756, 763, 40.0), ())
+
+    assert {"Cell", "Nucleus"} <= set(old.names)
+    assert len(monusac.areas) == path.read_text().count("<Region ")
+    assert "Epithelial" in monusac.names
+
+
+@pytest.mark.parametrize(
+    ("document", "cause"),
+    [
+        ("[{", "is not HoVer-Net's JSON"),
+        ("[" * 100_000, "is not HoVer-Net's JSON"),
+        ({"cells": []}, "holds neither"),
+        ({"nuc": {"1": {"centroid": [1, 2]}}}, "holds neither"),
+        ([feature({"type": "Polygon", "coordinates": "x"})], "malformed"),
+        ([feature({"type": "Point", "coordinates": [1, 2]})], "points, lines"),
+        ([feature(square(1, 1, 9), "cell")], "cells without a nucleus"),
+        ([feature(square(500, 500, 9))], "beyond the slide"),
+        ([feature(square(1, 1, 1e300))], "not a number of pixels"),
+    ],
+    ids=range(9),
+)
+def test_a_file_that_is_not_outlines_is_never_read_as_empty(tmp_path, document, cause):
+    with pytest.raises(InputError, match=rf"nuclei\.json: .*{cause}"):
+        read_shapes(written(tmp_path, document), SLIDE, ())
+
+
+def test_a_slide_without_nuclei_has_an_empty_drawing(tmp_path):
+    table = drawn_table(written(tmp_path, {"mag": None, "nuc": {}}), SLIDE, ())
+    assert not drawing_from(table, []).painted((0, 0, 9, 9), (9, 9)).instances.any()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda mask: Image.fromarray(mask),
+        lambda mask: Image.fromarray(mask.astype(np.uint8)),
+        lambda mask: Image.fromarray(mask * np.uint16(700)),
+        lambda mask: Image.fromarray(mask * np.uint8(3)).convert("P"),
+        lambda mask: Image.fromarray((mask[..., None] * [255, 0, 0]).astype(np.uint8)),
+        lambda mask: Image.fromarray(np.dstack([np.full((*mask.shape, 3), 255), mask * 255]).astype(np.uint8)),
+    ],
+)
+def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, save):
+    mask = np.random.default_rng(0).random((9, 12)) < 0.3
+    save(mask).save(tmp_path / "mask.png")
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), mask)
+
+
+def test_real_gland_masks_are_cut_at_half():
+    for name in pd.read_csv(shared("colon/slides.csv"))["gland_mask"]:
+        path = shared("colon") / name
+        np.testing.assert_array_equal(read_mask(path), np.array(Image.open(path).convert("L")) >= 128, name)
+
+
+def test_a_mask_may_be_smaller_than_its_slide_but_not_of_another_shape(tmp_path):
+    mask = np.random.default_rng(0).random((10, 20)) < 0.5
+    Image.fromarray(mask).save(path := tmp_path / "mask.png")
+
+    found = drawing_from(drawn_table(path, SlideFacts(160, 80, None), None), []).painted((32, 16, 64, 48), (8, 8))
+
+    np.testing.assert_array_equal(found.instances, Nuclei.of(np.kron(mask[2:6, 4:8], np.ones((2, 2), int))).instances)
+    with pytest.raises(InputError, match="not the shape of its slide"):
+        drawn_table(path, SLIDE, None)
+
+
+def test_a_photograph_is_not_taken_for_a_mask():
+    with pytest.raises(InputError, match="many grey levels"):
+        read_mask(shared("nuclei/consep/images/train_3.jpg"))
