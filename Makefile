@@ -7,7 +7,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos pro
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo test test-slow lint stubs check-stubs tools bench calibrate calibrate-scores calibrate-pixels lock
+.PHONY: install demo paper test test-slow lint stubs check-stubs tools bench calibrate calibrate-scores calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: install
 	$(BIN)/histoaudit demo --out out/demo
+
+paper: install
+	$(BIN)/histoaudit demo --paper --out out/paper
 
 test: lint tools
 	$(BIN)/pytest

@@ -167,15 +167,15 @@ def test_training_learns_keeps_its_best_step_and_repeats_from_the_seed(device):
 
     first, again, other = train(0), train(0), train(1)
 
-    assert list(first.loss_by_step) == [4, 5, 8, 10, 12, 15, 16]
-    assert first.loss_by_step[first.selected_step] == min(first.loss_by_step.values()) < 0.4
+    assert [each.step for each in first.validations] == [4, 5, 8, 10, 12, 15, 16]
+    assert first.selected.loss == min(each.loss for each in first.validations) < 0.4
     kept = BUILDERS["resnet18"](num_classes=1)
     kept.load_state_dict(first.weights)
     logits = Ensemble([Scorer(kept, CPU)], 48).score(validation.images)
     loss = np.logaddexp(0, np.where(validation.labels, -logits, logits)).mean()
-    assert loss == pytest.approx(first.loss_by_step[first.selected_step], abs=1e-3)
+    assert loss == pytest.approx(first.selected.loss, abs=1e-3)
     assert all(torch.equal(value, again.weights[name]) for name, value in first.weights.items())
-    assert other.loss_by_step != first.loss_by_step
+    assert other.validations != first.validations
 
 
 @pytest.mark.parametrize("architecture", ["resnet34", "resnet50", "shufflenet_v2"])

@@ -176,6 +176,22 @@ def test_fold_offsets_are_ranked_away_only_where_folds_are_alike():
     assert not audit(claim(), Evidence(by_site)).ranked_within_fold
 
 
+@pytest.mark.parametrize("offset_per_site", [1.5, -0.6])
+def test_with_a_fold_for_each_site_offsets_neither_convict_an_honest_model_nor_hide_its_skill(offset_per_site):
+    scores = scored_cohort(0, 600, biology=0.5)
+    site = scores["attribute:site"].str[-1].astype(int)
+    scores["score"] += offset_per_site * site
+
+    assert verdict(claim(), Evidence(scores.assign(fold=site))) == ("inconclusive", "fold_offsets")
+    assert verdict(claim(), Evidence(scores))[0] == ("deceptive" if offset_per_site > 0 else "not_predictive")
+
+
+def test_small_folds_do_not_excuse_a_shortcut():
+    scores = scored_cohort(0, biology=0, shortcut=2).assign(fold=np.arange(180) % 15)
+
+    assert verdict(claim(), Evidence(scores)) == ("deceptive", "confounded")
+
+
 def test_stray_wrong_labels_do_not_convict_an_honest_tile_model():
     rng = np.random.default_rng(0)
     patients = scored_cohort(0, 200, biology=3)

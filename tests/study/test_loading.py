@@ -39,7 +39,9 @@ def test_identifiers_and_classes_stay_text(load):
 
 def test_the_defaults_are_the_papers(load):
     spec = load().spec
-    recipes = [tuple(spec.training.recipe(name).model_dump().values()) for name in ("resnet18", "resnet50")]
+    recipes = [
+        tuple(spec.training.recipe(name).model_dump(exclude={"select"}).values()) for name in ("resnet18", "resnet50")
+    ]
 
     assert (spec.tiles.size_px, spec.tiles.mpp, spec.tiles.stain) == (512, 0.5, "macenko")
     assert recipes == [(3, 64, 1e-4, 200), (3, 32, 1e-4, 400)]

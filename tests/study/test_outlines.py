@@ -59,7 +59,7 @@ def test_entities_are_never_expanded(tmp_path):
 def test_a_hole_is_removed_an_island_in_it_stays_and_a_bow_tie_is_repaired(tmp_path):
     bow_tie = np.array([[200, 0], [220, 20], [220, 0], [200, 20]], float)
     write_imagescope(
-        tmp_path / "a.xml", "Tumor", [square(0, 0, 100), square(40, 40, 10), bow_tie], [square(20, 20, 50)], 0.5
+        tmp_path / "a.xml", {"Tumor": ([square(0, 0, 100), square(40, 40, 10), bow_tie], [square(20, 20, 50)])}, 0.5
     )
 
     outlines = read_imagescope(tmp_path / "a.xml")

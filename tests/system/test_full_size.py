@@ -5,6 +5,7 @@ import json
 import pytest
 
 from histoaudit.api import run_study
+from histoaudit.phantom.lung_cohort import write_lung_cohort
 from tests.support.needs import ROOT, histoaudit, shared
 
 pytestmark = pytest.mark.slow
@@ -27,3 +28,11 @@ def test_the_breast_study_runs_every_check_and_convicts_nobody(tmp_path):
     assert unweighted.auroc.value >= 0.92
     assert {"transfer", "confounder", "feature"} <= {check.kind for check in audit.checks if check.skill_lost}
     assert audit.verdict in ("trustworthy", "inconclusive")
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_resnet_18_reaches_the_papers_three_conclusions(seed, tmp_path):
+    run = run_study(write_lung_cohort(tmp_path / "cohort", seed, one_network=True), tmp_path)
+
+    conclusions = [task.reproductions[0].conclusion for task in run.result.paper]
+    assert conclusions == ["deceptive", "partially_trustworthy", "trustworthy"]

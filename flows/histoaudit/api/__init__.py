@@ -5,6 +5,7 @@ from histoaudit.api.nuclei import evaluate_segmenter, segment_nuclei, train_segm
 from histoaudit.api.regions import propose_regions
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import Run, run_study
+from histoaudit.api.templates import init_study
 from histoaudit.api.tiles import TiledFile, tile_slides
 from histoaudit.api.viewing import export_geojson, view_run
 from histoaudit.core.errors import HistoauditError, InputError
@@ -17,6 +18,7 @@ __all__ = [
     "audit_scores",
     "evaluate_segmenter",
     "export_geojson",
+    "init_study",
     "label_mutations",
     "propose_regions",
     "run_study",

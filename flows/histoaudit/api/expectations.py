@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from histoaudit.api.segmenters import describe, segmenter_weights
-from histoaudit.api.weights import file_sha256
 from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.files import file_sha256
 from histoaudit.core.nuclei import MAX_TYPES, NUCLEI, Expectation, FeatureSource, type_names, type_number
 from histoaudit.core.stages import Manifest, Product, Stage
 from histoaudit.core.store import Store

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
+from histoaudit.core.provenance import InputDigest
 from histoaudit.core.results import INTERNAL, MEASURED_COLUMN, Aggregate, Audit, Claim, Result
 from histoaudit.core.schema import validate
 from histoaudit.core.store import digest_of, encode_json
@@ -67,8 +68,13 @@ def audit_scores(
             "invalid_value",
         )
     columns = Columns(patient, label, score, slide, fold, cohort, region, region_truth, attributes + explains)
+    files = [
+        Path(each)
+        for each in (table, join, trained_on, *_externals(external).values())
+        if isinstance(each, str | os.PathLike)
+    ]
     if out is not None:
-        _protect_inputs(Path(out), [table, join, trained_on, *_externals(external).values()])
+        _protect_inputs(Path(out), files)
     clinical = None if join is None else Clinical(_source(join), join_on or patient, columns.joinable)
     named = [None if value is None else str(value) for value in (positive, negative)]
     loaded = load_scores(_source(table), _externals(external), clinical, columns, *named)
@@ -100,7 +106,7 @@ def audit_scores(
     notes = ["As declared, a lower score means the positive class."] * lower_is_positive + loaded.notes + found.notes
     found = found.model_copy(update={"notes": notes, "threshold": threshold})
     if out is not None:
-        _write(Path(out), claim, found, loaded, lower_is_positive)
+        _write(Path(out), claim, found, loaded, lower_is_positive, files)
     return found
 
 
@@ -125,9 +131,9 @@ def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike])
     return {name: _source(each) for name, each in pairs}
 
 
-def _protect_inputs(out: Path, inputs: Sequence[TableLike | None]) -> None:
+def _protect_inputs(out: Path, inputs: Sequence[Path]) -> None:
     written = (out / "scores.parquet").resolve()
-    if any(isinstance(each, str | os.PathLike) and Path(each).resolve() == written for each in inputs):
+    if any(each.resolve() == written for each in inputs):
         raise InputError(
             f"{written}: is an input, and would be overwritten. Choose another output folder.", "bad_output"
         )
@@ -168,11 +174,14 @@ def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str) -> 
     return len(trained & held_out)
 
 
-def _write(out: Path, claim: Claim, found: Audit, loaded: ScoreTable, lower_is_positive: bool) -> None:
+def _write(
+    out: Path, claim: Claim, found: Audit, loaded: ScoreTable, lower_is_positive: bool, files: Sequence[Path]
+) -> None:
     from histoaudit.report.page import render_report
 
     plan = digest_of({**claim.model_dump(mode="json"), "lower_is_positive": lower_is_positive})
-    result = Result(version=version("histoaudit"), plan_sha256=plan, seed=claim.seed, audits=[found])
+    inputs = [InputDigest(kind="table", name=file.name, sha256=file_sha256(file)) for file in files]
+    result = Result(version=version("histoaudit"), plan_sha256=plan, inputs=inputs, seed=claim.seed, audits=[found])
     scores = loaded.scores.drop(columns="region", errors="ignore").astype({"label": "int8"})
     make_output_folder(out)
     write_atomically(out / "scores.parquet", encode_table(scores, "scores"))

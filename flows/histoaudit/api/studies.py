@@ -1,18 +1,21 @@
 """Runs a study from its file to its report."""
 
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder, require_file, write_atomically
+from histoaudit.core.files import file_sha256, make_output_folder, require_file, write_atomically
+from histoaudit.core.paper import PAPER_FOLDER
 from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import Mark
-from histoaudit.core.results import Audit, StudyResult
+from histoaudit.core.results import Audit
 from histoaudit.core.settings import Settings, load_settings
 from histoaudit.core.store import Store
+from histoaudit.core.study_result import StudyResult
 from histoaudit.flows.prefect_server import temporary_server
 
 if TYPE_CHECKING:
@@ -70,10 +73,27 @@ def run_study(
         with connect(settings) as client:
             session = Session(store, client, monitor or Monitor())
             record = launch(session, plan_key, settings.parallel_calls, prefect_server)
-    for name, key in record.files.items():
-        write_atomically(folder / name, store.get(key))
+    _write_results(store, folder, record.files)
     result = store.get_json(record.files[AUDIT_FILE], StudyResult)
     return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
+
+
+def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None:
+    """An earlier run's table must not pass for this one's. It goes only if the store has the very same bytes."""
+    for name, key in files.items():
+        write_atomically(folder / name, store.get(key))
+    for pattern in ("table_*", "figure_*", "confident_*", "scores.*"):
+        for path in (folder / PAPER_FOLDER).glob(pattern):
+            if f"{PAPER_FOLDER}/{path.name}" in files or path.suffix not in (
+                ".csv",
+                ".svg",
+                ".png",
+                ".zip",
+                ".parquet",
+            ):
+                continue
+            if store.exists(store.key("objects", file_sha256(path), path.suffix[1:])):
+                path.unlink()
 
 
 def _settings_for(study: "Study", out: Path) -> Settings:

@@ -1,9 +1,8 @@
 """Puts each model's starting weights in the store, so that the training service needs no network."""
 
-import hashlib
 from pathlib import Path
 
-from histoaudit.core.files import require_file
+from histoaudit.core.files import file_sha256
 from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.stages import Product, Stage
 from histoaudit.core.store import Store
@@ -26,9 +25,3 @@ def stage_weights(store: Store, model: ModelSpec, study_path: Path) -> str:
 
     inputs = {"source": file_sha256(path, MAX_WEIGHTS_BYTES) if path else "imagenet-v1"}
     return INITIAL_WEIGHTS.run_once(store, inputs, {"architecture": model.name}, compute).manifest.objects["weights"]
-
-
-def file_sha256(path: Path, limit_bytes: int | None = None) -> str:
-    require_file(path, limit_bytes)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -67,6 +67,9 @@ def print_run(run: Run) -> None:
         )
     for audit in run.audits:
         _print_audit(console, audit)
+        for each in (each for task in run.result.paper if task.claim.task == audit.task for each in task.reproductions):
+            if each.model == audit.model:
+                console.print(f"  Reproduction of the paper: {each.conclusion.replace('_', ' ')}. {each.reason}")
     console.print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
 
 

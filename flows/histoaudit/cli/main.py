@@ -73,18 +73,36 @@ app.command()(export)
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to start the study.")] = Path()) -> None:
+    """Write a commented study file, the paper's, and the empty tables that it needs."""
+    from histoaudit.api import init_study
+
+    written = init_study(folder)
+    print(f"Wrote {', '.join(map(str, written))}.\nFill in the tables, then: histoaudit run {written[0]} --out results")
+
+
+@app.command()
 def demo(
     out: Out = Path("histoaudit-demo"),
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides the cohort and the training.")] = 0,
     weights: Annotated[
         Path | None, typer.Option(metavar="FILE", help="ResNet-18's ImageNet weights, for use offline.")
     ] = None,
+    paper: Annotated[
+        bool, typer.Option("--paper", help="Run the paper's study, on a cohort built like its own.")
+    ] = False,
+    one_network: Annotated[bool, typer.Option("--one-network", help="With --paper, train ResNet-18 alone.")] = False,
 ) -> None:
     """Generate a synthetic cohort whose truth is known, and audit it."""
     from histoaudit.phantom.cohort import write_cohort
+    from histoaudit.phantom.lung_cohort import write_lung_cohort
 
     print(f"Generating a synthetic cohort in {out / 'cohort'}. It holds no real patient.", flush=True)
-    run(write_cohort(out / "cohort", seed, weights=weights), out)
+    folder = out / "cohort"
+    run(
+        write_lung_cohort(folder, seed, weights, one_network) if paper else write_cohort(folder, seed, weights=weights),
+        out,
+    )
 
 
 @app.command()

@@ -7,6 +7,7 @@ from histoaudit.flows.evidence import audit_task
 from histoaudit.flows.failures import discreetly
 from histoaudit.flows.model_steps import train_all
 from histoaudit.flows.outputs import put_outputs
+from histoaudit.flows.paper_step import reproduce_task
 from histoaudit.flows.plan import Plan, study_of
 from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import tile_cohort
@@ -32,5 +33,10 @@ def _audit(plan_key: str) -> str:
     datasets = [build_dataset(study, cohort, name) for name in plan.spec.tasks]
     models_by_task = train_all(plan, datasets, cohort.recipe)
     survey = cohort.survey()
-    audited = [each for networks in models_by_task.values() for each in audit_task(plan, survey, networks)]
-    return put_outputs(plan_key, study, cohort, audited)
+    by_task = {name: audit_task(plan, survey, networks) for name, networks in models_by_task.items()}
+    reproduced = [
+        reproduce_task(study, plan.expectations[name], audited)
+        for name, audited in by_task.items()
+        if plan.spec.profile == "paper"
+    ]
+    return put_outputs(plan_key, study, cohort, [each for audited in by_task.values() for each in audited], reproduced)

@@ -2,24 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.paper import TEST_SET_COLUMN
 from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, NO_REGION, TaskData, TileCount
 from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclusions
 from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
 from histoaudit.study.cohort import MEASURED_NAMES, users_column
 from histoaudit.study.columns import attribute_values
-from histoaudit.study.folds import Fold, make_folds
+from histoaudit.study.fold_designs import Dealt, deal
+from histoaudit.study.folds import Fold
 from histoaudit.study.labels import SlideTiles
 from histoaudit.study.loading import Study
 from histoaudit.study.outlines import OUTSIDE, tile_boxes
-from histoaudit.study.sampling import sample_rank
+from histoaudit.study.sampling import at_most_per_slide, sample_rank
 from histoaudit.study.spec import TaskSpec
 from histoaudit.study.text import folded, listed
 
@@ -29,7 +31,10 @@ class Dataset:
     name: str
     task: TaskSpec
     classes: tuple[str, str]  # positive, negative
-    tiles: pd.DataFrame  # every kept tile in the task's scope, with or without a label, sorted by patient
+    # Every kept tile in the task's scope that some model has not seen, with or without a label, sorted by patient.
+    # Its `fold` is the first that tests its patient.
+    tiles: pd.DataFrame
+    all_labelled: pd.DataFrame  # with those of patients who always train, which must never be scored
     folds: list[Fold]
     missing_patients: Mapping[str, int]  # by cohort
     summary: TaskData
@@ -37,11 +42,12 @@ class Dataset:
 
     @cached_property
     def labelled(self) -> pd.DataFrame:
-        tiles = self.tiles[self.tiles["label"] != UNLABELLED]
-        return tiles.assign(label=tiles["label"] == POSITIVE)
+        return _labelled(self.tiles)
 
     def of(self, patients: frozenset[str]) -> pd.DataFrame:
-        return self.labelled[self.labelled["patient"].isin(patients)]
+        """The tiles that these patients train or validate with."""
+        tiles, most = self.all_labelled[self.all_labelled["patient"].isin(patients)], self.task.training.tiles_per_slide
+        return at_most_per_slide(tiles, most, self.seed) if most else tiles
 
     def sample(self, tiles_per_label: int) -> pd.DataFrame:
         """Held-out internal tiles. A smaller sample is part of a larger one."""
@@ -53,6 +59,14 @@ class Dataset:
 
 def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
     task = study.spec.tasks[name]
+    study = study.for_task(task)
+    paths = set(study.slides["path"])
+    cohort = replace(cohort, slides=[slide for slide in cohort.slides if slide.row["path"] in paths])
+    if not cohort.slides:
+        raise InputError(
+            f"{study.path}, task '{name}': none of its slides can be used.{describe_exclusions(cohort.excluded)}",
+            "no_tiles",
+        )
     classes = task.classes.positive, task.classes.negative_name(_label_rows(study, task)["value"].unique()) or OUTSIDE
     label_names = {
         POSITIVE: classes[0],
@@ -78,21 +92,34 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
         tiles[column] = attribute_values(tiles[column], column).astype(str)
     if task.region_truth:
         tiles["region"] = _with_blocks(tiles)
-    labelled = tiles[tiles["label"] != UNLABELLED]
-    folds = _folds(study, cohort, name, classes, labelled[labelled["cohort"] == INTERNAL])
-    fold_of = {patient: number for number, fold in enumerate(folds) for patient in fold.test}
-    tiles["fold"] = tiles["patient"].map(fold_of).fillna(EXTERNAL_FOLD).astype(int)
+    labelled = _labelled(tiles)
+    dealt = _deal(study, cohort, name, classes, labelled[labelled["cohort"] == INTERNAL])
+    tiles = tiles[~tiles["slide"].isin(dealt.unused_slides)]
     summary = TaskData(
         task=name,
         tile_counts=[
             TileCount(site=s, label=label, status=status, tiles=n) for (s, label, status), n in sorted(counts.items())
         ],
         slides_without_labelled_tiles=sorted({slide.row["slide"] for slide in cohort.slides} - set(labelled["slide"])),
-        notes=_notes(study, task, empty_regions),
+        notes=_notes(study, task, empty_regions, dealt),
+        filters=list(study.filtered),
+        split=dealt.summary,
+        training_tiles_per_slide=task.training.tiles_per_slide,
     )
-    return Dataset(
-        name, task, classes, tiles, folds, _missing_patients(study, task, labelled), summary, study.spec.seed
-    )
+    held_out, missing = _held_out(tiles, dealt.folds), _missing_patients(study, task, labelled)
+    return Dataset(name, task, classes, held_out, _labelled(tiles), dealt.folds, missing, summary, study.spec.seed)
+
+
+def _labelled(tiles: pd.DataFrame) -> pd.DataFrame:
+    tiles = tiles[tiles["label"] != UNLABELLED]
+    return tiles.assign(label=tiles["label"] == POSITIVE)
+
+
+def _held_out(tiles: pd.DataFrame, folds: list[Fold]) -> pd.DataFrame:
+    first_test = {patient: number for number, fold in reversed(list(enumerate(folds))) for patient in fold.test}
+    never_tested = {patient for fold in folds for patient in fold.training | fold.validation} - first_test.keys()
+    tiles = tiles[~tiles["patient"].isin(never_tested)]
+    return tiles.assign(fold=tiles["patient"].map(first_test).fillna(EXTERNAL_FOLD).astype(int))
 
 
 def _view(study: Study, slide: TiledSlide, regions: pd.DataFrame | None) -> SlideTiles:
@@ -123,6 +150,7 @@ def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: T
         **{name: np.full(keep.sum(), value, object) for name, value in per_slide.items()},
         **{name: slide.grid[name].to_numpy()[keep] for name in slide.grid.columns.drop("status")},
         **{ATTRIBUTE_COLUMN + name: view.attribute(name)[keep] for name in (*task.attributes, *task.explains)},
+        **{TEST_SET_COLUMN + name: view.inside(drawn)[keep] for name, drawn in task.test_sets.items()},
         "label": labels[keep],
     }
 
@@ -139,20 +167,26 @@ def _with_blocks(tiles: pd.DataFrame) -> "pd.Series[int]":
     return tiles["region"].where(has_truth, NO_REGION - 1 - blocks)
 
 
-def _folds(
-    study: Study, cohort: TiledCohort, name: str, classes: tuple[str, str], internal: pd.DataFrame
-) -> list[Fold]:
+def _deal(study: Study, cohort: TiledCohort, name: str, classes: tuple[str, str], internal: pd.DataFrame) -> Dealt:
     where = f"{study.path}, task '{name}'"
-    for code, class_name in zip((POSITIVE, NEGATIVE), classes, strict=True):
-        if not (internal["label"] == code).any():
+    for label, class_name in zip((True, False), classes, strict=True):
+        if not (internal["label"] == label).any():
             raise InputError(
                 f"{where}: no usable internal tile is '{class_name}', which leaves one class only, or none. A tile "
                 "must lie wholly inside an outline or region, so smaller tiles may help."
                 + describe_exclusions(cohort.excluded),
                 "one_class",
             )
+    task = study.spec.tasks[name]
+    counts = (
+        internal.assign(sequenced=internal["region"] >= 0 if task.region_truth else False)
+        .groupby("slide")
+        .agg(tiles=("label", "size"), positive_tiles=("label", "sum"), microdissected=("sequenced", "any"))
+    )
+    slides = study.slides.join(counts, on="slide", how="inner")
     try:
-        return make_folds(internal.groupby("patient")["label"].mean(), study.spec.folds, study.spec.seed)
+        assert task.folds is not None
+        return deal(slides, task.folds, task.label.source == "slides", study.spec.seed)
     except InputError as error:
         raise InputError(f"{where}: {error}", error.reason) from None
 
@@ -176,8 +210,9 @@ def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> d
     return {name: lost["patient"][lost["cohort"] == name].nunique() for name in sorted(study.slides["cohort"].unique())}
 
 
-def _notes(study: Study, task: TaskSpec, empty_regions: int) -> list[str]:
+def _notes(study: Study, task: TaskSpec, empty_regions: int, dealt: Dealt) -> list[str]:
     counted: dict[str, int] = defaultdict(int, {"Regions that hold no whole tile": empty_regions})
+    counted["Other slides of patients with a microdissected slide, left out"] = len(dealt.unused_slides)
     notes = []
     if task.label.source == "regions" and study.regions is not None:
         counted["Regions of slides that are not in the slide table"] = (
@@ -187,7 +222,11 @@ def _notes(study: Study, task: TaskSpec, empty_regions: int) -> list[str]:
         counted["Self-crossing outlines that were repaired"] = sum(each.repaired for each in study.outlines.values())
         counted["Slides without an annotation, left out"] = (study.slides["annotation"] == "").sum()
     if task.label.source == "annotation":
-        named = {folded(name) for name in (task.label.positive, task.label.negative, task.within) if name}
+        named = {
+            folded(name)
+            for name in (task.label.positive, task.label.negative, task.within, *task.test_sets.values())
+            if name
+        }
         if others := sorted(
             {name for each in study.outlines.values() for name in each.areas if folded(name) not in named}
         ):

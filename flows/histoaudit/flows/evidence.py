@@ -92,7 +92,9 @@ def _put_survey(dataset: Dataset, survey: pd.DataFrame) -> str:
     """The task's own slides. A declared site, and what the task excuses, are not judged a second time."""
     names = [*dataset.task.explains, *(name for name in dataset.task.attributes if column_key(name) == "site")]
     declared = [MEASURED_COLUMN + column_key(name).replace("_", " ") for name in names]
-    slides = survey[survey["slide"].isin(dataset.labelled["slide"].unique())].drop(columns=declared, errors="ignore")
+    slides = survey[survey["slide"].isin(dataset.all_labelled["slide"].unique())].drop(
+        columns=declared, errors="ignore"
+    )
     return put_table(current_session().store, slides, "slide_survey")
 
 

@@ -59,7 +59,10 @@ def _tiles(explained: pd.DataFrame) -> list[TileExhibit]:
         .head(TILES_SHOWN_PER_CLASS)
         for call in (True, False)
     )
-    chosen = pd.concat([positive, negative])
+    return tile_exhibits(pd.concat([positive, negative]))
+
+
+def tile_exhibits(chosen: pd.DataFrame) -> list[TileExhibit]:
     store = current_session().store
     tiles, saliency = (PackedImages(store, chosen, name) for name in ("tile", "saliency"))
     masks = [PackedImages(store, chosen, name) for name in MASK_IMAGES if f"{name}_object" in chosen]

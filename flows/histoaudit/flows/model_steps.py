@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.messages import to_message
+from histoaudit.core.model_card import ModelCard
 from histoaudit.core.nuclei import FeatureSource
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
@@ -73,6 +74,10 @@ class FoldModels:
     name: str
     recipe: TileRecipe
     trained: list[Outcome]
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [current_session().store.get_json(each.manifest.objects["card"], ModelCard) for each in self.trained]
 
     def score(self, tiles: pd.DataFrame) -> tuple[pd.DataFrame, list[Outcome]]:
         parts, outcomes = self._each_shard(
@@ -146,11 +151,12 @@ def train_all(plan: Plan, datasets: Sequence[Dataset], recipe: TileRecipe) -> di
     store, spec = current_session().store, plan.spec
     requests = []
     for dataset in datasets:
+        by_slide = dataset.task.training.select == "slide_auroc"
         lists = [
-            [
-                put_tile_list(store, dataset.of(patients), recipe, ["label"])
-                for patients in (fold.training, fold.validation)
-            ]
+            (
+                put_tile_list(store, dataset.of(fold.training), recipe, ["label"]),
+                put_tile_list(store, dataset.of(fold.validation), recipe, ["label"] + ["slide"] * by_slide),
+            )
             for fold in dataset.folds
         ]
         requests += [
@@ -159,7 +165,7 @@ def train_all(plan: Plan, datasets: Sequence[Dataset], recipe: TileRecipe) -> di
                 initial_weights=plan.initial_weights[model.name],
                 training_tiles=training,
                 validation_tiles=validation,
-                recipe=to_message(spec.training.recipe(model.name), training_pb2.TrainingRecipe),
+                recipe=to_message(dataset.task.training.recipe(model.name), training_pb2.TrainingRecipe),
                 seed=int(np.random.SeedSequence([spec.seed, fold]).generate_state(1)[0]),
             )
             for model in spec.models

@@ -6,6 +6,7 @@ import pandas as pd
 import shapely
 
 from histoaudit.core.nuclei import Expectation
+from histoaudit.core.provenance import FilterStep, InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
@@ -25,6 +26,8 @@ class Plan(Schema):
     initial_weights: dict[str, str]  # by model
     expectations: dict[str, Expectation]  # by task
     planted: Mark | None
+    filtered: tuple[FilterStep, ...]
+    inputs: tuple[InputDigest, ...]
 
 
 def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expectations: dict[str, Expectation]) -> str:
@@ -39,6 +42,8 @@ def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expect
         initial_weights=initial_weights,
         expectations=expectations,
         planted=study.planted,
+        filtered=study.filtered,
+        inputs=study.inputs,
     )
     return store.put_json(plan)
 
@@ -54,4 +59,6 @@ def study_of(store: Store, plan: Plan) -> Study:
         get_table(store, plan.regions, "regions") if plan.regions else None,
         {path: Outlines(areas[path], repaired) for path, repaired in plan.repairs_by_annotation.items()},
         plan.planted,
+        plan.filtered,
+        plan.inputs,
     )

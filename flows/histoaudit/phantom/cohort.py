@@ -13,9 +13,7 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder
-from histoaudit.phantom.files import write_imagescope, write_svs
+from histoaudit.phantom.files import start_cohort, write_imagescope, write_svs
 from histoaudit.phantom.slide import COLUMNS, ROWS, TILE_PX, make_slide
 from histoaudit.phantom.tissue import MPP, Staining
 
@@ -23,8 +21,6 @@ INTERNAL_SITES, EXTERNAL_SITES = ("north", "east", "south"), ("west",)
 PATTERN_AGREEMENT = 0.825
 HIGH_GRADE_SHARE = {"north": 0.3, "east": 0.5, "south": 0.7, "west": 0.5}
 NOISE_REGIONS_PER_SLIDE = 10
-TYPICAL_STAINS = np.array([[0.62, 0.74, 0.30], [0.12, 0.92, 0.36]])
-STUDY_HEADER = "# SYNTHETIC: a phantom cohort made by histoaudit. It holds no real patient.\n"
 
 TASKS = {
     "tumour": {
@@ -58,30 +54,23 @@ def write_cohort(
 
     `graded` adds a true patient-level label, `grade`: high grades have more atypical nuclei, and differ by site.
     """
-    study = folder / "study.yaml"
-    make_output_folder(folder)
-    if any(folder.iterdir()) and not (study.is_file() and study.read_bytes().startswith(STUDY_HEADER.encode())):
-        raise InputError(f"{folder}: holds files that are not a phantom cohort. Choose another folder.", "bad_output")
-    study.write_text(STUDY_HEADER + yaml.safe_dump(_study(seed, weights), sort_keys=False, default_flow_style=None))
-    make_output_folder(folder / "slides")
+    study = start_cohort(folder, yaml.safe_dump(_study(seed, weights), sort_keys=False, default_flow_style=None))
     rng = np.random.default_rng(seed)
-    site_stains = {site: TYPICAL_STAINS + rng.normal(0, 0.035, (2, 3)) for site in INTERNAL_SITES + EXTERNAL_SITES}
+    site_stains = {site: Staining.of_a_site(rng) for site in INTERNAL_SITES + EXTERNAL_SITES}
     patients = _patients("internal", internal_patients, INTERNAL_SITES, rng)
     patients += _patients("external", external_patients, EXTERNAL_SITES, rng)
     slides, regions = [], []
     for number, (patient, slide_rng) in enumerate(zip(patients, rng.spawn(len(patients)), strict=True), start=1):
         name = f"phantom-{number:03d}"
         files = {"slide": f"slides/{name}.svs", "annotation": f"slides/{name}.xml"}
-        stains = (site_stains[patient["site"]] + slide_rng.normal(0, 0.015, (2, 3))) * slide_rng.uniform(
-            0.85, 1.15, (2, 1)
-        )
+        stains = site_stains[patient["site"]].on_a_slide(slide_rng)
         atypia = 1.0
         if graded:
             high = slide_rng.random() < HIGH_GRADE_SHARE[patient["site"]]
             patient["grade"], atypia = "high" if high else "low", slide_rng.normal(0.85 if high else 0.4, 0.2)
-        slide = make_slide(patient["growth_pattern"], Staining(*stains), slide_rng, max(atypia, 0))
+        slide = make_slide(patient["growth_pattern"], stains, slide_rng, max(atypia, 0))
         write_svs(folder / files["slide"], slide.pixels, MPP)
-        write_imagescope(folder / files["annotation"], "Tumor", [slide.outline], [slide.hole], MPP)
+        write_imagescope(folder / files["annotation"], {"Tumor": ([slide.outline], [slide.hole])}, MPP)
         slides.append({**files, "patient": name, **patient})
         regions += _coin_tosses(files["slide"], slide_rng)
     pd.DataFrame(slides).to_csv(folder / "slides.csv", index=False)

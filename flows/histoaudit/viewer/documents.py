@@ -14,6 +14,7 @@ from histoaudit.imaging.codec import decode
 from histoaudit.imaging.pyramid import PIECE_PX
 from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB, UNSURE_RGB, TileExhibit
 from histoaudit.report.page import QUESTIONS, STATUSES, VERDICTS
+from histoaudit.report.summary import in_plain_words
 from histoaudit.study.cohort import REGION_COLUMNS, USERS_COLUMN, users_column
 from histoaudit.viewer.exports import nuclei_file
 from histoaudit.viewer.finished_run import FinishedRun, RunSlide
@@ -41,11 +42,10 @@ def run_document(run: FinishedRun) -> Document:
 
 
 def _audit(audit: Audit, within: str | None) -> Document:
-    word, meaning = VERDICTS[audit.verdict]
     return {
         **audit.model_dump(include={"task", "model", "positive", "negative", "verdict", "reason", "patients"}),
-        "word": word,
-        "meaning": meaning,
+        "word": VERDICTS[audit.verdict],
+        "meaning": in_plain_words(audit),
         "within": within,
         "auroc": str(audit.auroc or ""),
         "checks": [

@@ -14,10 +14,11 @@ import pandas as pd
 from histoaudit.core.atlas import ATLAS_FILE, Atlas
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.packs import PackedImages
-from histoaudit.core.results import KEPT, StudyResult
+from histoaudit.core.results import KEPT
 from histoaudit.core.schema import validate
 from histoaudit.core.stages import Manifest, read_manifest
 from histoaudit.core.store import Store, check_format
+from histoaudit.core.study_result import StudyResult
 from histoaudit.core.tables import get_table
 from histoaudit.flows.plan import Plan, study_of
 from histoaudit.imaging.pyramid import Pyramid

@@ -294,3 +294,123 @@ class AuditModelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___AuditModelResponse: _TypeAlias = AuditModelResponse  # noqa: Y015
+
+@_typing.final
+class PaperClaim(_message.Message):
+    """One task, as the paper would pose it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    POSITIVE_FIELD_NUMBER: _builtins.int
+    NEGATIVE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    LEAK_FIELD_NUMBER: _builtins.int
+    THRESHOLDS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """Name of the task."""
+    positive: _builtins.str
+    """Name of the positive class."""
+    negative: _builtins.str
+    """Name of the negative class."""
+    role: _builtins.str
+    """"molecular", "origin" or "detection"; see docs/paper.md."""
+    leak: _builtins.str
+    """Why the scores are not held out. Empty if they are."""
+    seed: _builtins.int
+    """Decides the resamples and the permutations."""
+    @_builtins.property
+    def thresholds(self) -> Global___Thresholds:
+        """The judgements behind the conclusion."""
+
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        positive: _builtins.str = ...,
+        negative: _builtins.str = ...,
+        role: _builtins.str = ...,
+        leak: _builtins.str = ...,
+        thresholds: Global___Thresholds | None = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["thresholds", b"thresholds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["leak", b"leak", "negative", b"negative", "positive", b"positive", "role", b"role", "seed", b"seed", "task", b"task", "thresholds", b"thresholds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PaperClaim: _TypeAlias = PaperClaim  # noqa: Y015
+
+@_typing.final
+class ReproducePaperRequest(_message.Message):
+    """A task and its models' scores. docs/formats.md lists the tables' columns."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    MASKING_FIELD_NUMBER: _builtins.int
+    SUBTYPES_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    scores: _builtins.str
+    """Key of the table of held-out tiles, with a column of scores for each model."""
+    masking: _builtins.str
+    """Key of the table of masked scores. Empty if there is none."""
+    subtypes: _builtins.str
+    """Key of the table of slides' and regions' subtypes. Empty if there is none."""
+    @_builtins.property
+    def claim(self) -> Global___PaperClaim:
+        """The task."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        claim: Global___PaperClaim | None = ...,
+        scores: _builtins.str = ...,
+        masking: _builtins.str = ...,
+        subtypes: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "masking", b"masking", "scores", b"scores", "subtypes", b"subtypes", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReproducePaperRequest: _TypeAlias = ReproducePaperRequest  # noqa: Y015
+
+@_typing.final
+class ReproducePaperResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "task": one entry of "paper" in audit.json."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___ReproducePaperResponse: _TypeAlias = ReproducePaperResponse  # noqa: Y015

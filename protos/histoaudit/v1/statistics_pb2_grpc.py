@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class StatisticsServiceStub:
-    """Turns scores into checks and a verdict. The patient is always the unit.
+    """Turns scores into checks and a verdict.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class StatisticsServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.FromString,
                 _registered_method=True)
+        self.ReproducePaper = channel.unary_stream(
+                '/histoaudit.v1.StatisticsService/ReproducePaper',
+                request_serializer=histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperResponse.FromString,
+                _registered_method=True)
 
 
 class StatisticsServiceServicer:
-    """Turns scores into checks and a verdict. The patient is always the unit.
+    """Turns scores into checks and a verdict.
     """
 
     def AuditModel(self, request, context):
-        """Audits one model on one task.
+        """Audits one model on one task. The patient is always the unit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReproducePaper(self, request, context):
+        """Computes the paper's statistics and conclusions for all the models of one task.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_StatisticsServiceServicer_to_server(servicer, server):
                     request_deserializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.SerializeToString,
             ),
+            'ReproducePaper': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReproducePaper,
+                    request_deserializer=histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'histoaudit.v1.StatisticsService', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_StatisticsServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class StatisticsService:
-    """Turns scores into checks and a verdict. The patient is always the unit.
+    """Turns scores into checks and a verdict.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class StatisticsService:
             '/histoaudit.v1.StatisticsService/AuditModel',
             histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.SerializeToString,
             histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReproducePaper(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.StatisticsService/ReproducePaper',
+            histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperRequest.SerializeToString,
+            histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperResponse.FromString,
             options,
             channel_credentials,
             insecure,

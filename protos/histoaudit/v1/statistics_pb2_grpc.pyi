@@ -27,25 +27,29 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class StatisticsServiceStub:
-    """Turns scores into checks and a verdict. The patient is always the unit."""
+    """Turns scores into checks and a verdict."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StatisticsServiceAsyncStub: ...
     AuditModel: _grpc.UnaryStreamMultiCallable[_statistics_pb2.AuditModelRequest, _statistics_pb2.AuditModelResponse]
-    """Audits one model on one task."""
+    """Audits one model on one task. The patient is always the unit."""
+    ReproducePaper: _grpc.UnaryStreamMultiCallable[_statistics_pb2.ReproducePaperRequest, _statistics_pb2.ReproducePaperResponse]
+    """Computes the paper's statistics and conclusions for all the models of one task."""
 
 @_typing.type_check_only
 class StatisticsServiceAsyncStub(StatisticsServiceStub):
-    """Turns scores into checks and a verdict. The patient is always the unit."""
+    """Turns scores into checks and a verdict."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     AuditModel: _aio.UnaryStreamMultiCallable[_statistics_pb2.AuditModelRequest, _statistics_pb2.AuditModelResponse]  # type: ignore[assignment]
-    """Audits one model on one task."""
+    """Audits one model on one task. The patient is always the unit."""
+    ReproducePaper: _aio.UnaryStreamMultiCallable[_statistics_pb2.ReproducePaperRequest, _statistics_pb2.ReproducePaperResponse]  # type: ignore[assignment]
+    """Computes the paper's statistics and conclusions for all the models of one task."""
 
 class StatisticsServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns scores into checks and a verdict. The patient is always the unit."""
+    """Turns scores into checks and a verdict."""
 
     @_abc_1.abstractmethod
     def AuditModel(
@@ -53,6 +57,14 @@ class StatisticsServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _statistics_pb2.AuditModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_statistics_pb2.AuditModelResponse], _abc.AsyncIterator[_statistics_pb2.AuditModelResponse]]:
-        """Audits one model on one task."""
+        """Audits one model on one task. The patient is always the unit."""
+
+    @_abc_1.abstractmethod
+    def ReproducePaper(
+        self,
+        request: _statistics_pb2.ReproducePaperRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_statistics_pb2.ReproducePaperResponse], _abc.AsyncIterator[_statistics_pb2.ReproducePaperResponse]]:
+        """Computes the paper's statistics and conclusions for all the models of one task."""
 
 def add_StatisticsServiceServicer_to_server(servicer: StatisticsServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

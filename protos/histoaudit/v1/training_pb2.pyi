@@ -27,6 +27,7 @@ class TrainingRecipe(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     LEARNING_RATE_FIELD_NUMBER: _builtins.int
     VALIDATE_EVERY_BATCHES_FIELD_NUMBER: _builtins.int
+    SELECT_FIELD_NUMBER: _builtins.int
     epochs: _builtins.int
     """Passes over the training tiles."""
     batch_size: _builtins.int
@@ -35,6 +36,8 @@ class TrainingRecipe(_message.Message):
     """Adam's step size."""
     validate_every_batches: _builtins.int
     """Steps between validations. Each epoch also ends with one."""
+    select: _builtins.str
+    """Which weights to keep: those with the lowest validation "loss", the default, or the highest "slide_auroc"."""
     def __init__(
         self,
         *,
@@ -42,10 +45,11 @@ class TrainingRecipe(_message.Message):
         batch_size: _builtins.int = ...,
         learning_rate: _builtins.float = ...,
         validate_every_batches: _builtins.int = ...,
+        select: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "epochs", b"epochs", "learning_rate", b"learning_rate", "validate_every_batches", b"validate_every_batches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "epochs", b"epochs", "learning_rate", b"learning_rate", "select", b"select", "validate_every_batches", b"validate_every_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -73,7 +77,7 @@ class TrainModelRequest(_message.Message):
     training_tiles: _builtins.str
     """Key of the labelled tile list to learn from."""
     validation_tiles: _builtins.str
-    """Key of the labelled tile list that selects the weights."""
+    """Key of the labelled tile list that selects the weights. "slide_auroc" needs a "slide" column."""
     seed: _builtins.int
     """Decides the new layer's weights, the sampling and the flips."""
     @_builtins.property

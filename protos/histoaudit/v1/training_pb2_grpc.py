@@ -47,7 +47,7 @@ class TrainingServiceServicer:
     """
 
     def TrainModel(self, request, context):
-        """Trains one network on one fold and keeps the weights with the lowest validation loss.
+        """Trains one network on one fold and keeps the weights that validate best.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

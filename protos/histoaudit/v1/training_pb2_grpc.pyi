@@ -34,7 +34,7 @@ class TrainingServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TrainingServiceAsyncStub: ...
     TrainModel: _grpc.UnaryStreamMultiCallable[_training_pb2.TrainModelRequest, _training_pb2.TrainModelResponse]
-    """Trains one network on one fold and keeps the weights with the lowest validation loss."""
+    """Trains one network on one fold and keeps the weights that validate best."""
 
 @_typing.type_check_only
 class TrainingServiceAsyncStub(TrainingServiceStub):
@@ -42,7 +42,7 @@ class TrainingServiceAsyncStub(TrainingServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     TrainModel: _aio.UnaryStreamMultiCallable[_training_pb2.TrainModelRequest, _training_pb2.TrainModelResponse]  # type: ignore[assignment]
-    """Trains one network on one fold and keeps the weights with the lowest validation loss."""
+    """Trains one network on one fold and keeps the weights that validate best."""
 
 class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
     """Trains tile classifiers."""
@@ -53,6 +53,6 @@ class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _training_pb2.TrainModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_training_pb2.TrainModelResponse], _abc.AsyncIterator[_training_pb2.TrainModelResponse]]:
-        """Trains one network on one fold and keeps the weights with the lowest validation loss."""
+        """Trains one network on one fold and keeps the weights that validate best."""
 
 def add_TrainingServiceServicer_to_server(servicer: TrainingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

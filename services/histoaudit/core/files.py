@@ -1,6 +1,7 @@
 """Local files that appear whole or not at all."""
 
 import gzip
+import hashlib
 import io
 import os
 import uuid
@@ -52,6 +53,12 @@ def require_file(path: Path, limit_bytes: int | None = None) -> None:
         raise InputError(f"{path}: no such file. Check the path.", "missing_file")
     if limit_bytes is not None and path.stat().st_size > limit_bytes:
         raise _too_large(path, limit_bytes)
+
+
+def file_sha256(path: Path, limit_bytes: int | None = None) -> str:
+    require_file(path, limit_bytes)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

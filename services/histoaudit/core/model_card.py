@@ -7,6 +7,12 @@ from histoaudit.core.schema import Schema
 class Validation(Schema):
     step: int
     loss: float
+    slide_auroc: float | None = None  # only where it selects the weights
+
+    @property
+    def merit(self) -> tuple[float, float]:
+        """Higher is better. The loss breaks ties of AUROC, which are common among few slides."""
+        return self.slide_auroc or 0.0, -self.loss
 
 
 class ModelCard(Schema):
@@ -22,3 +28,7 @@ class ModelCard(Schema):
     validations: list[Validation]
     selected_step: int
     device: str
+
+    @property
+    def selected(self) -> Validation:
+        return next(each for each in self.validations if each.step == self.selected_step)

@@ -10,6 +10,7 @@ Architecture = Literal["resnet18", "resnet34", "resnet50", "shufflenet_v2"]
 Encoding = Literal["jpeg", "png"]
 Stain = Literal["macenko", "none"]
 Mark = Literal["tint", "blur", "ink", "compression"]
+Selection = Literal["loss", "slide_auroc"]
 RANDOM_WEIGHTS = "random"
 
 
@@ -43,6 +44,7 @@ class TrainingRecipe(Schema):
     batch_size: int = Field(64, ge=2, le=4096)
     learning_rate: float = Field(1e-4, gt=0, le=1)
     validate_every_batches: int = Field(200, ge=1, le=10**9)
+    select: Selection = "loss"
 
 
 class Thresholds(Schema):

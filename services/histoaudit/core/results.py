@@ -4,7 +4,8 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from histoaudit.core.recipes import Mark, Thresholds, TileRecipe
+from histoaudit.core.provenance import FilterStep, InputDigest, Split
+from histoaudit.core.recipes import Thresholds, TrainingRecipe
 from histoaudit.core.schema import Schema
 
 INTERNAL = "internal"
@@ -210,6 +211,9 @@ class TaskData(Schema):
     task: str
     tile_counts: list[TileCount]
     slides_without_labelled_tiles: list[str]
+    filters: list[FilterStep]
+    split: Split
+    training_tiles_per_slide: int | None
     notes: list[str]
 
 
@@ -222,6 +226,9 @@ class TrainedFold(Schema):
     training_tiles: int
     selected_step: int
     validation_loss: float
+    validation_slide_auroc: float | None
+    training: TrainingRecipe
+    started_from: str  # as the study names it
 
 
 class Sampling(Schema):
@@ -237,19 +244,6 @@ class Result(Schema):
 
     version: str
     plan_sha256: str
+    inputs: list[InputDigest]
     seed: int
     audits: list[Audit]
-
-
-class StudyResult(Result):
-    """audit.json for a study of slides."""
-
-    synthetic: bool
-    planted: Mark | None
-    folds: int
-    tiles: TileRecipe
-    sampling: Sampling
-    slides: int
-    excluded_slides: list[Exclusion]
-    data: list[TaskData]
-    models: list[TrainedFold]

@@ -64,20 +64,29 @@ class TileExhibit:
         return float(expit(self.score))
 
     def plain(self) -> str:
-        return _data_uri(_enlarged(self.tile), "jpeg")
+        return _data_uri(self.picture(), "jpeg")
 
     def with_saliency(self) -> str:
-        dimmed = _enlarged(self.tile).convert("L").point(lambda level: level * 2 // 5).convert("RGB")
-        dimmed.paste(SALIENT_RGB, mask=_enlarged(self.saliency))
-        return _data_uri(dimmed, "jpeg")
+        return _data_uri(self.salient(), "jpeg")
 
     def with_nuclei(self) -> str:
+        return _data_uri(self.outlined(self.picture()), "jpeg")
+
+    def picture(self) -> Image.Image:
+        return _enlarged(self.tile)
+
+    def salient(self) -> Image.Image:
+        dimmed = _enlarged(self.tile).convert("L").point(lambda level: level * 2 // 5).convert("RGB")
+        dimmed.paste(SALIENT_RGB, mask=_enlarged(self.saliency))
+        return dimmed
+
+    def outlined(self, picture: Image.Image) -> Image.Image:
         assert self.nuclei is not None
         instances, types = (np.asarray(_enlarged(each, Image.Resampling.NEAREST)) for each in self.nuclei)
         edges = (instances > 0) & (morphological_gradient(instances, OUTLINE_FILTER_PX) > 0)
-        pixels = np.array(_enlarged(self.tile))
+        pixels = np.array(picture)
         pixels[edges] = np.array([type_colour(number) for number in range(256)])[types[edges]]
-        return _data_uri(Image.fromarray(pixels), "jpeg")
+        return Image.fromarray(pixels)
 
 
 @dataclass(frozen=True)

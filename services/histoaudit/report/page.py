@@ -1,23 +1,28 @@
 """Renders the report: one file, with no script and no outside request."""
 
+import hashlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from histoaudit.core.nuclei import type_colour
-from histoaudit.core.results import KEPT, Interval, Result, StudyResult, TaskData
+from histoaudit.core.provenance import InputDigest
+from histoaudit.core.results import KEPT, Interval, Result, TaskData
+from histoaudit.core.study_result import StudyResult
+from histoaudit.report.display_items import DisplayItem, network_name
 from histoaudit.report.figures import Exhibits
+from histoaudit.report.methods import methods
+from histoaudit.report.summary import summarise
 
 VERDICTS = {
-    "trustworthy": (
-        "Trustworthy",
-        "It passed every check below. That holds for this claim, these cohorts and these attributes.",
-    ),
-    "deceptive": ("Deceptive", "Its accuracy rests on a shortcut. Do not rely on it for this task."),
-    "not_predictive": ("Not predictive", "It does not predict the label well enough to be of use."),
-    "inconclusive": ("Inconclusive", "The evidence neither clears nor convicts it."),
+    "trustworthy": "Trustworthy",
+    "partially_trustworthy": "Partially trustworthy",
+    "deceptive": "Deceptive",
+    "not_predictive": "Not predictive",
+    "inconclusive": "Inconclusive",
 }
 QUESTIONS = {
     "skill": "Does it predict the label?",
@@ -44,7 +49,7 @@ MEASURED = {"no_sign": "no sign", "lead": "lead", "constant_here": "constant"}
 GAUGE_SHARES = (-0.25, 1.25)
 
 
-def render_report(result: Result, exhibits: Sequence[Exhibits] = ()) -> str:
+def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequence[DisplayItem] = ()) -> str:
     """`exhibits` has one entry for each audit of a study, and none for a table of scores."""
     environment = Environment(
         loader=PackageLoader("histoaudit.report"),
@@ -53,7 +58,13 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = ()) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(percent=_percent, gauge=_gauge_position, count_rows=_count_rows)
+    environment.filters.update(
+        percent=_percent,
+        gauge=_gauge_position,
+        count_rows=_count_rows,
+        network=network_name,
+        sha256=lambda key: PurePosixPath(key).stem,
+    )
     environment.globals.update(
         VERDICTS=VERDICTS,
         QUESTIONS=QUESTIONS,
@@ -62,11 +73,24 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = ()) -> str:
         MEASURED=MEASURED,
         type_colour=type_colour,
     )
+    study = result if isinstance(result, StudyResult) else None
     return environment.get_template("report.html").render(
         result=result,
         sections=list(itertools.zip_longest(result.audits, exhibits)),
-        has_pixels=isinstance(result, StudyResult),
+        has_pixels=study is not None,
+        summaries=summarise(result.audits, study.paper if study else ()),
+        items=items,
+        methods=methods(study) if study else [],
+        input_hashes=list(_input_hashes(result.inputs)),
     )
+
+
+def _input_hashes(inputs: Sequence[InputDigest]) -> Iterator[tuple[str, str]]:
+    """Each table by itself. Slides are many, so they share the hash of their sorted hashes, one a line."""
+    yield from ((each.name, each.sha256) for each in inputs if each.kind in ("study", "table"))
+    for kind in ("slide", "annotation"):
+        if digests := sorted(f"{each.sha256}\n" for each in inputs if each.kind == kind):
+            yield f"All {len(digests)} {kind}s", hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def _percent(interval: Interval) -> str:

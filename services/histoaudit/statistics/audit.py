@@ -10,6 +10,7 @@ from histoaudit.statistics.challenges import Challenge, Context, Ruling, decided
 from histoaudit.statistics.confounder import confounder
 from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.feature import feature_of
+from histoaudit.statistics.fold_offsets import fold_offsets
 from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copies
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
 from histoaudit.statistics.masking import with_masking
@@ -88,13 +89,14 @@ class Examination:
 
     def run(self, edits: Cohort | None) -> Checks:
         claim, evidence = self.claim, self.evidence
-        shown = skill_of(self.internal, self.rows, self.reference, claim.thresholds)
+        offsets = fold_offsets(self.internal, self.rows, self.reference.value, claim.thresholds)
+        shown = offsets.doubted(skill_of(self.internal, self.rows, self.reference, claim.thresholds))
         prepared = [*self._transfers(), *self._confounders()]
         prepared += [region_truth_of(claim, self.internal)] if claim.region_truth else []
         nuisances = self._nuisances(edits) if edits else []
         failable = sum(isinstance(each, Challenge) for each in prepared) + sum(each.declared for each in nuisances)
         context = Context(claim, shown.outcome == "pass", max(1, failable))
-        challenges = [decided(each, context) for each in prepared]
+        challenges = [offsets.doubted(decided(each, context)) for each in prepared]
         challenges += [feature_of(edits, context)] if claim.relies_on else []
         challenges += [each.decide(context) for each in nuisances]
         measured = (

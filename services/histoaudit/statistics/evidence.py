@@ -42,18 +42,18 @@ class Evidence:
 
     def validate(self, claim: Claim) -> None:
         declared = [ATTRIBUTE_COLUMN + name for name in (*claim.attributes, *claim.explains)]
-        _require(
+        require_columns(
             self.scores, [*SCORE_COLUMNS, *declared, *(["region", "truth"] if claim.region_truth else [])], "scores"
         )
         if self.edits is not None:
-            _require(self.edits, list(EDIT_COLUMNS), "edited scores")
+            require_columns(self.edits, list(EDIT_COLUMNS), "edited scores")
         if self.slides is not None:
-            _require(self.slides, ["slide", "patient"], "slides")
+            require_columns(self.slides, ["slide", "patient"], "slides")
         if not (self.scores["cohort"] == INTERNAL).any():
             raise InputError("The table of scores has no internal patient.", "no_internal_cohort")
 
 
-def _require(table: pd.DataFrame, columns: list[str], name: str) -> None:
+def require_columns(table: pd.DataFrame, columns: list[str], name: str) -> None:
     if missing := [column for column in columns if column not in table]:
         raise InputError(f"The table of {name} has no column {', '.join(missing)}.", "missing_column")
     if not np.isfinite(table.select_dtypes(float).to_numpy()).all():

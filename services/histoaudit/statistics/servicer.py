@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import grpc
 
 from histoaudit.core.messages import from_message
+from histoaudit.core.paper import PaperClaim
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.results import Claim, NucleiEvidence
 from histoaudit.core.servicer import Servicer
@@ -16,9 +17,11 @@ from histoaudit.imaging.codec import decode
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
+from histoaudit.statistics.reproduction import reproduce
 from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
 
+REPRODUCTION = Stage("reproduction", version=1)
 AUDIT = Stage("audit", version=2)
 
 
@@ -58,6 +61,26 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
             return AUDIT.run_once(store, inputs, parameters, compute)
 
         return self.answer(context, request.tenant, pb.AuditModelResponse, work)
+
+    def ReproducePaper(
+        self, request: pb.ReproducePaperRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ReproducePaperResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            claim = from_message(request.claim, PaperClaim)
+
+            def compute() -> Product:
+                task = reproduce(
+                    claim,
+                    get_table(store, request.scores, "scores"),
+                    get_table(store, request.masking, "scores") if request.masking else None,
+                    get_table(store, request.subtypes, "subtypes") if request.subtypes else None,
+                )
+                return Product({"task": store.put_json(task)})
+
+            inputs = {name: getattr(request, name) for name in ("scores", "masking", "subtypes")}
+            return REPRODUCTION.run_once(store, inputs, claim.model_dump(mode="json"), compute)
+
+        return self.answer(context, request.tenant, pb.ReproducePaperResponse, work)
 
 
 def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> NucleiEvidence:

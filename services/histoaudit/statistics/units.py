@@ -9,7 +9,7 @@ import pandas as pd
 
 from histoaudit.core.results import Aggregate, Unit
 from histoaudit.statistics.auroc import Ordering, Scored
-from histoaudit.statistics.jackknife import Values, sums
+from histoaudit.statistics.jackknife import Codes, Values, sums
 from histoaudit.study.aggregation import patient_scores, slide_scores
 
 MIN_FOLD_PATIENTS = 15
@@ -59,6 +59,11 @@ class Cohort:
         )
         return scores.join(self.tiles.groupby(self.unit)[["label", "fold"]].first(), on=self.unit)
 
+    @property
+    def folds(self) -> Codes:
+        """Of each row of `scored`, numbered from 0."""
+        return pd.factorize(self._units["fold"])[0]
+
     def raw(self, column: str = "score") -> Scored:
         return as_scored(self._units, self._units[column].to_numpy(float))
 
@@ -66,7 +71,7 @@ class Cohort:
         rows = self.raw(column)
         if not self.ranked:
             return rows
-        folds = pd.factorize(self._units["fold"])[0]
+        folds = self.folds
         ranks = Ordering(rows, folds).weight_below(rows.weight) / sums(folds, rows.weight)[folds]
         # Rounded, so that ranks which tie across folds do so whatever order they were summed in.
         return replace(rows, score=ranks.round(10))

@@ -9,6 +9,7 @@ from histoaudit.statistics.challenges import not_run
 # Of several open questions, the reader hears first of the most worrying.
 MOST_WORRYING_FIRST = (
     "label_error",
+    "fold_offsets",
     "undeclared_shortcut",
     "suspected",
     "does_not_transfer",

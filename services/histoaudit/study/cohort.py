@@ -32,18 +32,15 @@ def locate(typed: str, named_in: Path | str) -> Path:
 
 def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
     """One row per slide: slide (as typed), path, patient, cohort, mpp, annotation, mark and the user's columns."""
-    patients = patients_in(table, "patient")
     slides = pd.DataFrame(
         {
             "slide": table.filled("slide"),
             "path": existing_files(table, "slide"),
-            "patient": patients.astype(str),
-            "cohort": cohorts_in(table, "cohort", patients).astype(str),
             "mpp": table.numbers("mpp") if table.has("mpp") else np.nan,
             "annotation": existing_files(table, "annotation"),
             "mark": "",
         }
-    )
+    ).join(rows_to_filter(table))
     if (repeated := slides["path"].duplicated()).any():
         line = first_line(repeated)
         raise table.error(line, f"lists '{slides['slide'][line]}' a second time. Remove one row.", "repeated_slide")
@@ -55,11 +52,18 @@ def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
         )
     for name in mask_columns:
         slides[FILE_COLUMN + name] = _mask_files(table, name, slides["cohort"] == INTERNAL)
-    slides = slides.join(_users_columns(table))
-    if not table.has("site") and (sites := slides["patient"].map(site_of)).any():
-        slides[users_column("site")] = sites
     # Sorted, so that the order of the user's rows changes no result.
     return slides.sort_values(["patient", "path"], ignore_index=True)
+
+
+def rows_to_filter(table: Table) -> pd.DataFrame:
+    """Enough of each row for the cohort rules. A slide that they leave out needs no file."""
+    patients = patients_in(table, "patient")
+    known = pd.DataFrame({"patient": patients, "cohort": cohorts_in(table, "cohort", patients)}).astype(str)
+    rows = known.join(_users_columns(table))
+    if not table.has("site") and (sites := rows["patient"].map(site_of)).any():
+        rows[users_column("site")] = sites
+    return rows
 
 
 def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:

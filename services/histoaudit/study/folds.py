@@ -1,5 +1,6 @@
 """Cross-validation folds: grouped by patient, stratified by label, and every patient tested once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,20 +20,28 @@ class Fold:
 
 def make_folds(positive_share: "pd.Series[float]", count: int, seed: int) -> list[Fold]:
     """`positive_share` is the share of each patient's tiles that are positive, indexed by patient."""
+    if len(positive_share) < count:
+        raise _too_few(positive_share, count)
+    dealt = in_stratified_order(positive_share, seed)
+    return folds_testing(dealt, [frozenset(dealt.index[fold::count]) for fold in range(count)])
+
+
+def in_stratified_order(positive_share: "pd.Series[float]", seed: int) -> "pd.Series[float]":
     shares = positive_share.sort_index()
-    if len(shares) < count:
-        raise _too_few(shares, count)
     # Five strata: negative only, three grades of mixed, and positive only.
     strata = np.ceil(shares.to_numpy() * 3) + (shares.to_numpy() == 1)
-    dealt = shares.iloc[np.lexsort((np.random.default_rng(seed).permutation(len(shares)), strata))]
+    return shares.iloc[np.lexsort((np.random.default_rng(seed).permutation(len(shares)), strata))]
+
+
+def folds_testing(ordered_shares: "pd.Series[float]", tests: Sequence[frozenset[str]]) -> list[Fold]:
+    """A fold for each set of test patients. A fifth of the others validate."""
     folds = []
-    for fold in range(count):
-        tested = np.arange(len(dealt)) % count == fold
-        rest = dealt[~tested]
+    for test in tests:
+        rest = ordered_shares[~ordered_shares.index.isin(test)]
         validation = _validation_patients(rest)
         if not validation or not ((rest > 0).any() and (rest < 1).any()):
-            raise _too_few(shares, count)
-        folds.append(Fold(frozenset(rest.index) - validation, validation, frozenset(dealt.index[tested])))
+            raise _too_few(ordered_shares, len(tests))
+        folds.append(Fold(frozenset(rest.index) - validation, validation, test))
     return folds
 
 

@@ -35,9 +35,11 @@ class SlideTiles:
             values = self._values(users_column(str(label.column)), from_regions=label.source == "regions")
             labels = _coded(values, task.classes)
         if task.within:
-            inside = self.outlines.holds(task.within, self.boxes) if self.outlines else np.zeros(len(labels), bool)
-            labels[~inside] = OUT_OF_SCOPE
+            labels[~self.inside(task.within)] = OUT_OF_SCOPE
         return labels
+
+    def inside(self, drawn: str) -> NDArray[np.bool_]:
+        return self.outlines.holds(drawn, self.boxes) if self.outlines else np.zeros(len(self.boxes), bool)
 
     def attribute(self, name: str) -> NDArray[np.object_]:
         return self._values(users_column(name), from_regions=users_column(name) not in self.row)

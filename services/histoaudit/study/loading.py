@@ -1,12 +1,14 @@
 """Reads a study and everything it names, and refuses it before any long work if it cannot run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.files import file_sha256
+from histoaudit.core.provenance import FilterStep, InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import INTERNAL
 from histoaudit.study.classes import choose_classes, truth_classes
@@ -16,11 +18,14 @@ from histoaudit.study.cohort import (
     SLIDE_COLUMNS,
     locate,
     regions_from,
+    rows_to_filter,
     slides_from,
     users_column,
 )
+from histoaudit.study.filters import apply_filters, column_of
 from histoaudit.study.imagescope import read_imagescope
 from histoaudit.study.outlines import Outlines
+from histoaudit.study.profiles import settled, settled_models
 from histoaudit.study.spec import StudySpec, TaskSpec, read_study_file
 from histoaudit.study.tables import Table, read_table
 from histoaudit.study.text import column_key, listed
@@ -29,34 +34,68 @@ from histoaudit.study.text import column_key, listed
 @dataclass(frozen=True)
 class Study:
     path: Path
-    spec: StudySpec  # every task names its positive class
+    spec: StudySpec  # every task names its positive class, its folds and its training
     slides: pd.DataFrame
     regions: pd.DataFrame | None
     outlines: Mapping[str, Outlines]  # by the annotation's path
     planted: Mark | None = None
+    filtered: tuple[FilterStep, ...] = ()
+    inputs: tuple[InputDigest, ...] = ()
+
+    def for_task(self, task: TaskSpec) -> "Study":
+        """The slides that the task's own filters keep, and what those cost."""
+        slides, steps = apply_filters(self.slides, task.filters)
+        return replace(self, slides=slides, filtered=tuple(steps))
 
 
 def load_study(path: Path) -> Study:
     spec = read_study_file(path)
-    tables = {"slides": read_table(locate(spec.slides, path), SLIDE_COLUMNS)}
+    table, filtered = _filtered(read_table(locate(spec.slides, path), SLIDE_COLUMNS), spec, path)
+    tables = {"slides": table}
     slides, regions = slides_from(tables["slides"], _mask_columns(path, spec, tables["slides"])), None
     if spec.regions:
         tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
         regions = regions_from(tables["regions"], slides)
     outlines = {}
-    if any(task.within or task.label.source == "annotation" for task in spec.tasks.values()):
+    if any(task.within or task.test_sets or task.label.source == "annotation" for task in spec.tasks.values()):
         tables["slides"].column("annotation")
         outlines = {name: read_imagescope(Path(name)) for name in slides["annotation"].unique() if name}
     study = Study(path, spec, slides, regions, outlines)
     tasks: dict[str, TaskSpec] = {}
     for name, task in spec.tasks.items():
         try:
+            task = settled(task, spec)
             _check_names(study, task, tables)
-            variants = _with_classes(study, task, tables)
+            variants = _with_classes(study.for_task(task), task, tables)
         except InputError as error:
             raise InputError(f"{path}, task '{name}': {error}", error.reason) from None
         tasks |= {name if len(variants) == 1 else f"{name}: {each.label.positive}": each for each in variants}
-    return Study(path, spec.model_copy(update={"tasks": tasks}), slides, regions, outlines)
+    spec = spec.model_copy(update={"tasks": tasks, "models": settled_models(spec)})
+    return replace(study, spec=spec, filtered=tuple(filtered), inputs=tuple(_digests(study)))
+
+
+def _digests(study: Study) -> Iterator[InputDigest]:
+    """The slides' own come from tiling."""
+    yield InputDigest(kind="study", name=study.path.name, sha256=file_sha256(study.path))
+    for name in filter(None, (study.spec.slides, study.spec.regions)):
+        yield InputDigest(kind="table", name=name, sha256=file_sha256(locate(name, study.path)))
+    if study.outlines:
+        typed = dict(zip(study.slides["annotation"], study.slides[users_column("annotation")], strict=True))
+        for path in study.outlines:
+            yield InputDigest(kind="annotation", name=typed[path], sha256=file_sha256(Path(path)))
+
+
+def _filtered(table: Table, spec: StudySpec, path: Path) -> tuple[Table, list[FilterStep]]:
+    rows = rows_to_filter(table)
+    try:
+        kept, steps = apply_filters(rows, spec.filters)
+    except InputError as error:
+        raise InputError(f"{path}, filters: {error}", error.reason) from None
+    if emptied := [step for step in steps if step.cohort == INTERNAL and not step.slides_left]:
+        raise InputError(
+            f"{path}: the filter '{emptied[0].rule}' leaves no internal slide. Change it.", "no_internal_cohort"
+        )
+    return replace(table, cells=table.cells.loc[kept.index]), steps
 
 
 def _mask_columns(path: Path, spec: StudySpec, slides: Table) -> list[str]:
@@ -74,7 +113,7 @@ def _mask_columns(path: Path, spec: StudySpec, slides: Table) -> list[str]:
 def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> None:
     label = task.label
     drawn = [task.within, label.positive, label.negative] if label.source == "annotation" else [task.within]
-    for name in filter(None, drawn):
+    for name in filter(None, [*drawn, *task.test_sets.values()]):
         if not any(each.find(name) for each in study.outlines.values()):
             found = sorted({found for each in study.outlines.values() for found in each.areas})
             raise InputError(
@@ -83,6 +122,12 @@ def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> N
             )
     if (label.source == "regions" or task.region_truth) and "regions" not in tables:
         raise InputError("it needs a table of regions. Add 'regions: FILE'.", "no_regions")
+    if task.subtypes:
+        column_of(study.slides, task.subtypes)
+        if label.source != "slides":
+            raise InputError("'subtypes' needs a label from slides. Remove it.", "invalid_value")
+    assert task.folds is not None
+    task.folds.check(study.for_task(task).slides)
     for name in (*task.attributes, *task.explains):
         in_regions = "regions" in tables and tables["regions"].has(name)
         if in_regions and users_column(name) in study.slides:

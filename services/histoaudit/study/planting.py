@@ -24,6 +24,7 @@ def plant(study: Study, mark: Mark) -> Study:
     The mark agrees with the label in external cohorts too, so the transfer check cannot give it away.
     """
     task = next(iter(study.spec.tasks.values()))
+    study = study.for_task(task)
     rng = np.random.default_rng([study.spec.seed, 1])
     patients = _patients(study, task, rng)
     patients["label"] = patients.groupby("cohort")["label"].transform(rng.permutation)
@@ -37,10 +38,22 @@ def plant(study: Study, mark: Mark) -> Study:
     slides[users_column(MARK_COLUMN)] = np.where(of_slide["marked"], mark, "unmarked")
     slides[users_column(LABEL_COLUMN)] = np.where(of_slide["label"], "shuffled positive", "shuffled negative")
     label = LabelSpec.model_validate({"from": "slides", "column": LABEL_COLUMN, "positive": "shuffled positive"})
-    undeclared = task.model_copy(update={"label": label, "region_truth": None, "label_error": 0.0, "nuisances": ()})
+    undeclared = task.model_copy(
+        update={
+            "label": label,
+            "region_truth": None,
+            "label_error": 0.0,
+            "nuisances": (),
+            "subtypes": None,
+            "test_sets": {},
+            "filters": (),
+        }
+    )
     declared = undeclared.model_copy(update={"attributes": (MARK_COLUMN, *task.attributes)})
     tasks = {f"planted {mark}, declared": declared, f"planted {mark}, undeclared": undeclared}
-    return replace(study, spec=study.spec.model_copy(update={"tasks": tasks}), slides=slides, planted=mark)
+    return replace(
+        study, spec=study.spec.model_copy(update={"tasks": tasks, "profile": "audit"}), slides=slides, planted=mark
+    )
 
 
 def _patients(study: Study, task: TaskSpec, rng: np.random.Generator) -> pd.DataFrame:

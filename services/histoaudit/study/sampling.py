@@ -1,4 +1,4 @@
-"""The seeded sample of tiles that saliency, nuclei and masking run on."""
+"""Seeded samples of tiles: for saliency, nuclei and masking, and to shorten training."""
 
 import hashlib
 
@@ -11,11 +11,22 @@ def sample_rank(tiles: pd.DataFrame, seed: int) -> "pd.Series[int]":
 
     The order comes from the tile's slide and position, so tasks that share tiles tend to sample the same ones.
     """
+    return _draws(tiles, seed).groupby([tiles["patient"], tiles["label"]]).rank(method="first").astype(int) - 1
+
+
+def at_most_per_slide(tiles: pd.DataFrame, count: int, seed: int) -> pd.DataFrame:
+    """A slide's two labels take turns, so that the rarer one is not lost."""
+    draws = _draws(tiles, seed)
+    turn = draws.groupby([tiles["slide"], tiles["label"]]).rank(method="first")
+    order = np.lexsort((draws, turn))
+    return tiles.iloc[order].groupby("slide").head(count).sort_index()
+
+
+def _draws(tiles: pd.DataFrame, seed: int) -> "pd.Series[int]":
     slides, digests = pd.factorize(tiles["slide_sha256"])
     salts = np.array([_salt(digest, seed) for digest in digests], np.uint64)[slides]
     position = (tiles["x"].to_numpy(np.uint64) << np.uint64(32)) | tiles["y"].to_numpy(np.uint64)
-    draws = pd.Series(pd.util.hash_array(salts ^ position), tiles.index)
-    return draws.groupby([tiles["patient"], tiles["label"]]).rank(method="first").astype(int) - 1
+    return pd.Series(pd.util.hash_array(salts ^ position), tiles.index)
 
 
 def _salt(digest: str, seed: int) -> int:

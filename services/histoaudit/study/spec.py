@@ -5,29 +5,25 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import open_text
 from histoaudit.core.nuclei import NUCLEI
-from histoaudit.core.recipes import Architecture, Thresholds, TileShape, TrainingRecipe
+from histoaudit.core.paper import Role
+from histoaudit.core.recipes import Architecture, Selection, Thresholds, TileShape, TrainingRecipe
 from histoaudit.core.results import MAX_SEED, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
 from histoaudit.study.classes import NOT_A_CLASS, Classes
+from histoaudit.study.fields import Name, Names, as_list
+from histoaudit.study.filters import Filters
+from histoaudit.study.fold_designs import FoldSpec
 from histoaudit.study.text import column_key, folded
 
 MAX_STUDY_BYTES = 256 << 10
 MAX_NESTING = 20
 MAX_ALIASES = 200
 IMAGENET = "imagenet"
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list), Field(max_length=50)]
 
 
 class TilesSpec(TileShape):
@@ -74,10 +70,14 @@ class TrainingSpec(Schema):
     batch_size: int | None = None
     learning_rate: float | None = None
     validate_every_batches: int | None = None
+    select: Selection | None = None
+    tiles_per_slide: int | None = Field(None, ge=2)
 
     def recipe(self, architecture: Architecture) -> TrainingRecipe:
         papers = {"batch_size": 32, "validate_every_batches": 400} if architecture == "resnet50" else {}
-        return validate(TrainingRecipe, {**papers, **self.model_dump(exclude_none=True)}, "training")
+        return validate(
+            TrainingRecipe, {**papers, **self.model_dump(exclude={"tiles_per_slide"}, exclude_none=True)}, "training"
+        )
 
 
 class LabelSpec(Schema):
@@ -110,9 +110,18 @@ class TaskSpec(Schema):
     attributes: Names = ()
     explains: Names = ()
     relies_on: Name | None = None
-    nuisances: Annotated[tuple[Nuisance, ...], BeforeValidator(_as_list)] = ()
+    nuisances: Annotated[tuple[Nuisance, ...], BeforeValidator(as_list)] = ()
     region_truth: Name | None = None
     label_error: float = Field(0.0, ge=0, lt=0.5)
+    filters: Filters = ()
+    folds: FoldSpec | None = None
+    training: TrainingSpec = TrainingSpec()
+    subtypes: Name | None = None
+    test_sets: dict[Name, Name] = Field({}, max_length=20)  # the class of each one's outlines
+
+    @property
+    def role(self) -> Role:
+        return "detection" if self.label.source != "slides" else "molecular" if self.region_truth else "origin"
 
     @property
     def classes(self) -> Classes:
@@ -142,11 +151,13 @@ class TaskSpec(Schema):
 
 
 class StudySpec(Schema):
+    profile: Literal["audit", "paper"] = "audit"
     slides: Name
     regions: Name | None = None
+    filters: Filters = ()
     tiles: TilesSpec = TilesSpec()
-    models: Annotated[tuple[ModelSpec, ...], BeforeValidator(_as_list)] = (ModelSpec(name="resnet18"),)
-    folds: int = Field(5, ge=2, le=50)
+    models: Annotated[tuple[ModelSpec, ...], BeforeValidator(as_list)] = (ModelSpec(name="resnet18"),)
+    folds: FoldSpec | None = None
     seed: int = Field(0, ge=0, le=MAX_SEED)
     training: TrainingSpec = TrainingSpec()
     nuclei: NucleiSpec = NucleiSpec()
@@ -191,13 +202,7 @@ def read_study_file(path: Path) -> StudySpec:
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or "holds a character that YAML forbids"
         raise InputError(f"{where}: {problem}. Correct the YAML; indent with spaces.", "bad_yaml") from None
-    spec = validate(StudySpec, document, str(path))
-    try:
-        for model in spec.models:
-            spec.training.recipe(model.name)
-    except InputError as error:
-        raise InputError(f"{path}: {error}", error.reason) from None
-    return spec
+    return validate(StudySpec, document, str(path))
 
 
 def _check_limits(text: str) -> None:

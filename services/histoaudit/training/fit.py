@@ -1,17 +1,21 @@
-"""The paper's training recipe: flips, class-balanced sampling, Adam, and the lowest validation loss."""
+"""The paper's training recipe: flips, class-balanced sampling, Adam, and the weights that validate best."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.model_card import Validation
 from histoaudit.core.progress import OnProgress, ignore_progress
+from histoaudit.core.recipes import Selection
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.models.networks import Scorer, Weights, as_input, new_network
@@ -22,6 +26,7 @@ class LabelledTiles:
     images: EncodedImages
     labels: NDArray[np.bool_]
     size_px: int
+    slides: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,14 @@ class Schedule:
     batch_size: int
     learning_rate: float
     validate_every_batches: int
+    select: Selection = "loss"
 
 
 @dataclass(frozen=True)
 class Fitted:
     weights: Weights
-    selected_step: int
-    loss_by_step: dict[int, float]
+    selected: Validation
+    validations: list[Validation]
 
 
 def fit(
@@ -58,7 +64,7 @@ def fit(
     sampling_rng, flip_rng = np.random.default_rng(seed).spawn(2)
     batches = balanced_batches(training.labels, schedule, sampling_rng)
     steps_per_epoch = len(batches) // schedule.epochs
-    loss_by_step: dict[int, float] = {}
+    validations: list[Validation] = []
     best: Fitted | None = None
     pixels = stream_batches(training.images, (rows.tolist() for rows in batches), threads)
     for step, (rows, tiles) in enumerate(zip(batches, pixels, strict=True), start=1):
@@ -68,12 +74,10 @@ def fit(
         binary_cross_entropy_with_logits(logits, _targets(training.labels[rows], device)).backward()
         optimiser.step()
         if step % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
-            loss = loss_by_step[step] = _mean_loss(network, validation, device, threads)
-            if not math.isfinite(loss):
-                raise InputError("Training diverged. Lower training.learning_rate.", "diverged")
-            if best is None or loss < loss_by_step[best.selected_step]:
+            validations.append(_validate(network, validation, step, schedule.select, device, threads))
+            if best is None or validations[-1].merit > best.selected.merit:
                 weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
-                best = Fitted(weights, step, loss_by_step)
+                best = Fitted(weights, validations[-1], validations)
     assert best is not None  # every epoch ends with a validation
     return best
 
@@ -101,9 +105,24 @@ def _targets(labels: NDArray[np.bool_], device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def _mean_loss(network: nn.Module, tiles: LabelledTiles, device: torch.device, threads: int) -> float:
+def _validate(
+    network: nn.Module, tiles: LabelledTiles, step: int, select: Selection, device: torch.device, threads: int
+) -> Validation:
     scorer = Scorer(network, device)
     rows = in_order(len(tiles.labels), tiles.size_px, device.type == "cuda")
     batches: Iterator[RGB] = stream_batches(tiles.images, rows, threads)
     logits = torch.cat([scorer(as_input(batch, device)) for batch in batches])
-    return binary_cross_entropy_with_logits(logits, _targets(tiles.labels, device)).item()
+    loss = binary_cross_entropy_with_logits(logits, _targets(tiles.labels, device)).item()
+    if not math.isfinite(loss):
+        raise InputError("Training diverged. Lower training.learning_rate.", "diverged")
+    area = _slide_auroc(logits.cpu().numpy(), tiles) if select == "slide_auroc" else None
+    return Validation(step=step, loss=loss, slide_auroc=area)
+
+
+def _slide_auroc(logits: NDArray[Any], tiles: LabelledTiles) -> float:
+    table = pd.DataFrame({"slide": tiles.slides, "label": tiles.labels, "score": logits})
+    slides = table.groupby(["slide", "label"], as_index=False)["score"].median()
+    positive, negative = slides["score"][slides["label"]], slides["score"][~slides["label"]]
+    if positive.empty or negative.empty:
+        raise InputError("Selecting by slide_auroc needs both classes among the validation slides.", "one_class")
+    return float(np.sign(np.subtract.outer(positive.to_numpy(), negative.to_numpy())).mean(dtype=float) + 1) / 2

@@ -61,7 +61,9 @@ class TrainingServicer(Servicer, rpc.TrainingServiceServicer):
         on_progress: OnProgress,
     ) -> Product:
         training = TileList.read(store, request.training_tiles, needs=["label"])
-        validation = TileList.read(store, request.validation_tiles, needs=["label"])
+        validation = TileList.read(
+            store, request.validation_tiles, needs=["label"] + ["slide"] * (recipe.select == "slide_auroc")
+        )
         validation.require_recipe(training.recipe)
         fitted = fit(
             request.architecture,
@@ -85,8 +87,8 @@ class TrainingServicer(Servicer, rpc.TrainingServiceServicer):
                 "seed": request.seed,
                 "training_tiles": len(training),
                 "validation_tiles": len(validation),
-                "validations": [{"step": step, "loss": loss} for step, loss in fitted.loss_by_step.items()],
-                "selected_step": fitted.selected_step,
+                "validations": fitted.validations,
+                "selected_step": fitted.selected.step,
                 "device": device.type,
             }
         )
@@ -102,4 +104,5 @@ def _initial_weights(store: Store, key: str) -> Weights | None:
 
 
 def _labelled(tiles: TileList) -> LabelledTiles:
-    return LabelledTiles(tiles.images(), tiles.table["label"].to_numpy(bool), tiles.recipe.size_px)
+    slides = tiles.table["slide"].to_numpy() if "slide" in tiles.table else None
+    return LabelledTiles(tiles.images(), tiles.table["label"].to_numpy(bool), tiles.recipe.size_px, slides)

@@ -1,0 +1,121 @@
+"""The methods, written from the record of what ran."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from histoaudit.core.paper import BOOTSTRAPS
+from histoaudit.core.provenance import FilterStep
+from histoaudit.core.recipes import DEFAULT_REFERENCE, RANDOM_WEIGHTS, TrainingRecipe
+from histoaudit.core.results import INTERNAL, TaskData, TrainedFold
+from histoaudit.core.study_result import StudyResult
+from histoaudit.report.display_items import network_name
+
+SELECTIONS = {"loss": "lowest validation loss", "slide_auroc": "highest AUROC on validation slides"}
+STARTS = {"imagenet": "ImageNet weights", RANDOM_WEIGHTS: "random weights, as the study asked"}
+
+
+def methods(result: StudyResult) -> list[str]:
+    """Paragraphs: the data and networks, each task, and the statistics."""
+    tasks = [_task(data, [fold for fold in result.models if fold.task == data.task]) for data in result.data]
+    return [f"{_cohort(result)} {_tiles(result)} {_networks(result)}", *tasks, _statistics(result)]
+
+
+def _cohort(result: StudyResult) -> str:
+    text = f"The study had {result.slides} {'synthetic ' * result.synthetic}slides{_after(result.filters)}."
+    return text + f" Of those, {len(result.excluded_slides)} could not be used." * bool(result.excluded_slides)
+
+
+def _after(steps: Sequence[FilterStep]) -> str:
+    lost: dict[str, int] = defaultdict(int)
+    for step in steps:
+        lost[step.rule] += step.slides_lost
+    return f", after slides were left out for: {_joined(f'{rule} ({n})' for rule, n in lost.items())}" if lost else ""
+
+
+def _tiles(result: StudyResult) -> str:
+    tiles = result.tiles
+    target = "a built-in" if tiles.reference == DEFAULT_REFERENCE else "the study's own"
+    stain = f"normalised to {target} reference by Macenko's method" if tiles.stain == "macenko" else "not normalised"
+    return (
+        f"They were cut into tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel. Tiles that were mostly "
+        f"background or of low contrast were dropped, and the stain was {stain}."
+    )
+
+
+def _networks(result: StudyResult) -> str:
+    by_start: dict[str, list[str]] = defaultdict(list)
+    for model, start in {fold.model: fold.started_from for fold in result.models}.items():
+        by_start[STARTS.get(start, f"the weights in {start}")].append(network_name(model))
+    starts = "; ".join(f"{_joined(names)} started from {start}" for start, names in by_start.items())
+    return (
+        f"{starts}. All layers were trained with Adam and binary cross-entropy, on flipped tiles drawn inversely to "
+        f"their class's frequency, from seed {result.seed}."
+    )
+
+
+def _task(data: TaskData, folds: list[TrainedFold]) -> str:
+    split, recipe = data.split, folds[0].training
+    recipes = {fold.model: fold.training for fold in folds}
+    cap = f", on at most {data.training_tiles_per_slide} tiles a slide" * bool(data.training_tiles_per_slide)
+    return (
+        f"Task '{data.task}' used {len(split.folds)} fold{'s' * (len(split.folds) > 1)}{_after(data.filters)}. "
+        f"The folds were {split.design}. {split.tested_patients} patients were tested"
+        + f", {split.repeatedly_tested_patients} of them more than once" * bool(split.repeatedly_tested_patients)
+        + f"; {split.untested_patients} only trained or validated, and were not scored" * bool(split.untested_patients)
+        + f". Training ran for {recipe.epochs} epoch{'s' * (recipe.epochs > 1)} at a learning rate of "
+        f"{recipe.learning_rate:g}{cap}, {_batches(recipes)}. "
+        f"The weights with the {SELECTIONS[recipe.select]} were kept."
+    )
+
+
+def _batches(recipes: dict[str, TrainingRecipe]) -> str:
+    def text(recipe: TrainingRecipe) -> str:
+        return f"in batches of {recipe.batch_size}, validating every {recipe.validate_every_batches} and each epoch"
+
+    usual = next(iter(recipes.values()))
+    others = [
+        f" ({network_name(model)}: {recipe.batch_size} and {recipe.validate_every_batches})"
+        for model, recipe in recipes.items()
+        if recipe != usual
+    ]
+    return text(usual) + "".join(others)
+
+
+def _statistics(result: StudyResult) -> str:
+    sampling = result.sampling
+    repeated = any(data.split.repeatedly_tested_patients for data in result.data)
+    external = any(row.cohort != INTERNAL for audit in result.audits for row in audit.performance)
+    sentences = [
+        "A slide's score is the median of its tiles' logits, and a patient's the median of their slides'.",
+        "External cohorts were scored by the median of the fold models." * external,
+        "The verdicts count each patient once, by their first test." * repeated,
+        "Their intervals come from leaving out one patient at a time."
+        if repeated
+        else "Intervals come from leaving out one patient at a time.",
+        f"For each patient and label, edits used a seeded sample of up to {sampling.masking_tiles} tiles, and Guided "
+        f"Grad-CAM up to {min(sampling.saliency_tiles, sampling.masking_tiles)}.",
+        *_features(result),
+    ]
+    if result.paper:
+        sentences.append(
+            "The reproduction pools the folds' scores"
+            + ", takes each tile's median over repeated tests," * repeated
+            + f" and draws {BOOTSTRAPS:,} bootstrap resamples of slides, regions or tiles."
+        )
+    return " ".join(filter(None, sentences))
+
+
+def _features(result: StudyResult) -> list[str]:
+    found = [audit.nuclei for audit in result.audits if audit.nuclei]
+    sentences = [f"Masks of {each.subject} came from {each.origin}." for each in found]
+    if any(each.masking for each in found):
+        sentences.append(
+            f"They were filled in, against {result.sampling.control_draws} displaced controls; and, as in the paper, "
+            "the first layer's activities under them were zeroed, against another tile's mask."
+        )
+    return list(dict.fromkeys(sentences))
+
+
+def _joined(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
