@@ -2,18 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/bin/minio
+SEGMENTER := out/consep.safetensors
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos protos/histoaudit/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow lint stubs check-stubs tools bench calibrate calibrate-scores calibrate-pixels lock
+.PHONY: install demo paper test test-slow lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-pixels lock
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oracles tiatoolbox==2.1.3 # it pins an older torch
 	touch $@
 
 demo: install
@@ -49,6 +51,13 @@ $(TOOLS):
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server buf; \
 	else echo "micromamba is missing, so MinIO and buf were not installed."; fi
+
+nuclei: $(SEGMENTER)
+	$(BIN)/python -m benchmarks.nuclei_accuracy $(SEGMENTER)
+	$(BIN)/python -m benchmarks.nuclei_speed $(SEGMENTER)
+
+$(SEGMENTER): | install
+	$(BIN)/histoaudit nuclei train ../shared/data/nuclei/consep/index.csv --types other,inflammatory,epithelial,spindle --out $@
 
 bench: install
 	$(BIN)/python -m benchmarks.hot_loops

@@ -7,12 +7,13 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import PANNUKE_TYPES
 from histoaudit.imaging.nuclei import Nuclei
 from histoaudit.models import segmenter_files
+from histoaudit.models.device import on_device
 from histoaudit.models.hovernet import WINDOWS_PX, HoverNet
 from histoaudit.models.networks import as_pixels
 from histoaudit.segmentation.hover_maps import instances_from, offsets_of
 from histoaudit.segmentation.metrics import compare
 from histoaudit.segmentation.neural import NeuralSegmenter
-from tests.support.nuclei import consep, tiatoolbox_hovernet, unsettle
+from tests.support.nuclei import consep, discs, needs_gpu, tiatoolbox_hovernet, unsettle
 
 CPU = torch.device("cpu")
 
@@ -148,3 +149,13 @@ def test_code_in_a_checkpoint_never_runs_and_a_missing_tensor_is_an_error(tmp_pa
     assert not (tmp_path / "ran").exists()
     with pytest.raises(InputError, match=r"conv_bot\.weight"):
         segmenter_weights(str(tmp_path / "part.pth"), PANNUKE_TYPES)
+
+
+@needs_gpu
+def test_a_gpu_gives_the_cpus_maps():
+    network, pixels = unsettle(HoverNet("fast", 5)).requires_grad_(False), discs(0, 256).pixels[None]
+
+    on_cpu, on_gpu = (on_device(name, 2, lambda on: network.to(on)(as_pixels(pixels, on))) for name in ("cpu", "cuda"))
+
+    for name, values in on_cpu.items():
+        np.testing.assert_allclose(on_gpu[name].cpu(), values, atol=1e-3)

@@ -17,9 +17,7 @@ from histoaudit.segmentation import neural
 from histoaudit.segmentation.crops import Crops
 from histoaudit.segmentation.metrics import compare
 from tests.support.needs import histoaudit
-from tests.support.nuclei import DISC_TYPES, disc_table, discs
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+from tests.support.nuclei import DISC_TYPES, disc_table, discs, needs_gpu
 
 
 def test_it_learns_to_find_split_and_name_nuclei_that_it_has_not_seen(tmp_path, light_segmenter):

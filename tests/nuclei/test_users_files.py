@@ -162,3 +162,8 @@ def test_a_mask_may_be_smaller_than_its_slide_but_not_of_another_shape(tmp_path)
 def test_a_photograph_is_not_taken_for_a_mask():
     with pytest.raises(InputError, match="many grey levels"):
         read_mask(shared("nuclei/consep/images/train_3.jpg"))
+
+
+def test_qupath_counts_from_the_scanned_area(tmp_path):
+    shapes = read_shapes(written(tmp_path, [feature(square(1, 2, 9))]), SlideFacts(400, 400, None, (300, 100)), ())
+    assert shapes.areas[0].bounds == (301, 102, 310, 111)

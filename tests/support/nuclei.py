@@ -18,6 +18,8 @@ from tests.support.needs import absent, shared
 CONSEP_TYPES = ["other", "inflammatory", "epithelial", "spindle"]
 DISC_TYPES = ["large", "small"]
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
 
 def consep(name, side_px=1000):
     pixels, instances, kinds = (

@@ -22,6 +22,7 @@ from histoaudit.imaging.nuclei import UNTYPED, resampled
 from histoaudit.models.hovernet import HoverNet
 from histoaudit.models.segmenter_files import save_segmenter
 from histoaudit.study.loading import load_study
+from histoaudit.v1 import common_pb2, tiling_pb2
 from tests.support.needs import shared
 from tests.support.nuclei import DISC_TYPES, discs
 
@@ -136,7 +137,9 @@ def test_the_papers_control_is_always_another_tiles_mask():
 
 def test_the_service_offers_all_three_segmenters(light_segmenter, store, tmp_path):
     pixels = resampled(np.array(Image.open(shared("nuclei/consep/images/train_18.jpg")))[:160, :160], 0.25, 0.5)
-    tiles = put_pack(store, [{"x": 0, "y": 0, "image": encode(pixels, "png")}], "tile", None)[1].assign(x=0, y=0)
+    tiles = put_pack(store, [{"x": 0, "y": 0, "image": encode(pixels, "png")}], "tile", None)[1].assign(
+        x=0, y=0, stains=b""
+    )
     card = SegmenterCard(architecture="hovernet_fast", mpp=0.25, outputs=PANNUKE_TYPES)
     weights = (light_segmenter.read_bytes(), save_segmenter(HoverNet("fast", 5).state_dict(), card))
     found = []
@@ -152,3 +155,23 @@ def test_the_service_offers_all_three_segmenters(light_segmenter, store, tmp_pat
     assert {types.shape for _, types in found} == {(80, 80)}
     assert set(np.unique(found[0][1])) == {0, UNTYPED}
     assert 0 < found[1][1].max() <= 2
+
+
+def test_normalisation_does_not_turn_bare_stroma_into_nuclei(store, tmp_path):
+    points = pd.read_csv(shared("breast/nuclei_points.csv")).query("slide.str.contains('AC-A2B8')")
+    field, recipe = str(shared("breast") / points["slide"].iloc[0]), TileRecipe(size_px=112)
+    slide, found = tiling_pb2.SlideSource(path=field, mpp=0.5), []
+
+    with connect(Settings(store=str(tmp_path / "store"), slide_roots=[field])) as client:
+        output = client.call(tiling_pb2.TileSlideRequest(slide=slide, recipe=common_pb2.TileRecipe(size_px=112)))
+        objects = read_manifest(store, output.manifest, "tiling").objects
+        tiles = get_table(store, objects["grid"], "tile_grid").assign(tile_object=objects["tiles"])
+        marked = tiles.set_index(["x", "y"]).index.isin(list((points[["x", "y"]] // 112 * 112).itertuples(index=False)))
+        bare = tiles[~marked & (tiles["status"] == "kept")]
+        for listed in (bare, bare.assign(stains=b"")):
+            output = client.call(mask_request(store, listed, recipe, FeatureSource()))
+            index = read_manifest(store, output.manifest, "segmentation").objects["index"]
+            found.append(get_table(store, index, "image_index")["instances"].mean())
+
+    in_own_colours, as_normalised = found
+    assert in_own_colours < as_normalised / 4

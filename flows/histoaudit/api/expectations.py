@@ -91,7 +91,7 @@ def _stage_file(store: Store, slide_path: Path, path: Path, numbered: Sequence[s
 
     try:
         with open_slide(slide_path) as slide:
-            facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power)
+            facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
     except SlideError:
         return None  # tiling excludes the slide, and says why
 

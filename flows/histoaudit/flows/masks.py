@@ -18,7 +18,7 @@ def mask_request(
     store: Store, tiles: pd.DataFrame, recipe: TileRecipe, source: FeatureSource
 ) -> SegmentNucleiRequest | DrawMasksRequest:
     if source.drawn is None:
-        return SegmentNucleiRequest(tiles=put_tile_list(store, tiles, recipe), segmenter=source.segmenter)
+        return SegmentNucleiRequest(tiles=put_tile_list(store, tiles, recipe, ["stains"]), segmenter=source.segmenter)
     drawn = tiles.assign(drawn=tiles["slide"].map(source.drawn))
     return DrawMasksRequest(tiles=put_tile_list(store, drawn, recipe, ["side_level0_px", "drawn"], source.types))
 

@@ -29,7 +29,7 @@ class SegmentNucleiRequest(_message.Message):
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
-    """Key of a tile list."""
+    """Key of a tile list. With the grid's "stains" column, normalised tiles are given back their own colours first."""
     segmenter: _builtins.str
     """Key of a light network or a HoVer-Net, as safetensors with its card. Empty means the untyped watershed."""
     def __init__(

@@ -36,6 +36,14 @@ class Stains:
     directions: Matrix  # (3, 2): red, green, blue by haematoxylin, eosin
     max_concentration: Matrix  # (2,)
 
+    def packed(self) -> bytes:
+        return np.vstack([self.directions, self.max_concentration]).astype("<f2").tobytes()
+
+    @classmethod
+    def unpacked(cls, data: bytes) -> "Stains":
+        rows = np.frombuffer(data, "<f2").reshape(4, 2).astype(float)
+        return cls(rows[:3], rows[3])
+
 
 def fit(pixels: RGB) -> Stains:
     flat = np.ascontiguousarray(pixels).reshape(-1)
@@ -50,7 +58,10 @@ def fit(pixels: RGB) -> Stains:
 
 
 def normalise(tile: RGB, target: Stains) -> RGB:
-    source = fit(tile)
+    return restained(tile, fit(tile), target)
+
+
+def restained(tile: RGB, source: Stains, target: Stains) -> RGB:
     rescaled = target.directions * (target.max_concentration / source.max_concentration)
     density_map = rescaled @ np.linalg.pinv(source.directions)
     # exp(-sum) is a product of one factor per input channel. Doubles, since single factors can be huge.

@@ -17,7 +17,7 @@ from histoaudit.segmentation.hover_maps import offsets_of
 MAX_ZOOM = 1.2
 STAIN_SD = 0.2  # of the logarithm of each stain's strength
 HUE_SD = 0.04
-NORMALISED_SHARE = 0.3  # a study's tiles are normalised by default, and slides are not
+NORMALISED_SHARE = 0.3  # users may bring tiles that are normalised already
 BLURRED_SHARE, MAX_BLUR_UM = 0.3, 0.5
 
 

@@ -66,7 +66,7 @@ class ExampleReader:
         try:
             with open_slide(Path(file)) as slide:
                 mpp = pixel_size(slide, self.slide_mpp if math.isnan(stated_mpp) else stated_mpp)
-                facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power)
+                facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
                 if slide.width_px * slide.height_px > MAX_EXAMPLE_PIXELS:
                     raise SlideError(f"has over {MAX_EXAMPLE_PIXELS:,} pixels. Crop it, or tile it first.", "too_large")
                 require_fine_enough(mpp)

@@ -57,7 +57,7 @@ def export_nuclei(
             fits = slide.width_px * slide.height_px <= MAX_PLAIN_IMAGE_PIXELS
             instances = np.zeros((slide.height_px, slide.width_px), np.int32) if fits else None
             with atomic_write(geojson) as file:
-                write_geojson(file, features())
+                write_geojson(file, features(), origin_px=slide.origin_px)
     except InputError as error:
         raise type(error)(f"{path}: {error}", error.reason) from None
     if instances is None or counts.total() > MAX_PNG_NUCLEI:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from histoaudit.core.recipes import DEFAULT_REFERENCE, StainReference
+from histoaudit.core.recipes import DEFAULT_REFERENCE
 from histoaudit.core.settings import Settings
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.nuclei import Nuclei
@@ -23,10 +23,10 @@ class Segmenter(Protocol):
         """On a grid of its own that spans the image; `Nuclei.resized` maps them back. Safe on several threads."""
 
 
-def open_segmenter(weights: bytes | None, settings: Settings, stains: StainReference = DEFAULT_REFERENCE) -> Segmenter:
+def open_segmenter(weights: bytes | None, settings: Settings) -> Segmenter:
     """`weights` are a segmenter's file, with its card. None is the watershed."""
     if weights is None:
-        return WatershedSegmenter(to_stains(stains))
+        return WatershedSegmenter(to_stains(DEFAULT_REFERENCE))
     from histoaudit.models.segmenter_files import load_segmenter
     from histoaudit.segmentation.neural import NeuralSegmenter
 

@@ -18,13 +18,15 @@ from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import MASK_IMAGES, TileList
 from histoaudit.imaging.codec import decode, encode
+from histoaudit.imaging.macenko import Stains, restained
 from histoaudit.imaging.nuclei import Nuclei
+from histoaudit.imaging.reference import to_stains
 from histoaudit.segmentation.drawn import drawing_from
 from histoaudit.segmentation.segmenters import open_segmenter
 from histoaudit.v1 import segmentation_pb2 as pb
 from histoaudit.v1 import segmentation_pb2_grpc as rpc
 
-SEGMENTATION = Stage("segmentation", version=2)
+SEGMENTATION = Stage("segmentation", version=3)
 DRAWING = Stage("drawing", version=1)
 
 
@@ -45,10 +47,16 @@ class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
                 images, recipe = tiles.images(), tiles.recipe
                 require_fine_enough(recipe.mpp)
                 weights = store.get(request.segmenter) if request.segmenter else None
-                segmenter = open_segmenter(weights, self.settings, recipe.reference)
+                segmenter = open_segmenter(weights, self.settings)
+                reference = to_stains(recipe.reference)
+                own_stains = list(tiles.table.get("stains", [b""] * len(tiles)))
 
                 def segment(row: int) -> Nuclei:
-                    return segmenter.segment(decode(images[row]), recipe.mpp).resized((recipe.size_px, recipe.size_px))
+                    pixels = decode(images[row])
+                    # Normalisation darkens every tile's darkest parts into nuclei, even where there are none.
+                    if own_stains[row]:
+                        pixels = restained(pixels, reference, Stains.unpacked(own_stains[row]))
+                    return segmenter.segment(pixels, recipe.mpp).resized((recipe.size_px, recipe.size_px))
 
                 found = map_ahead(self._pool, segment, range(len(tiles)), 2 * self.settings.threads)
                 return _stored(tiles, found, segmenter.types, on_progress)

@@ -43,6 +43,7 @@ class SlideFacts:
     width_px: int
     height_px: int
     objective_power: float | None
+    origin_px: tuple[int, int] = (0, 0)  # which QuPath counts from
 
 
 def read_shapes(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | None) -> NamedShapes:
@@ -60,7 +61,7 @@ def read_shapes(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | N
         objects = _objects(path, document.get("features") if isinstance(document, dict) else document)
         # Beside detections, an annotation is the region in which they were sought.
         objects = [each for each in objects if each.kind in FOUND_OBJECTS] or objects
-        areas = _areas(path, objects)
+        areas = shapely.transform(_areas(path, objects), lambda xy: xy + slide.origin_px)
     kept = ~shapely.is_empty(areas)
     _require_on_slide(path, areas[kept], slide)
     names = [_type_name(path, each.name, numbered_types) for each, keep in zip(objects, kept, strict=True) if keep]

@@ -33,6 +33,7 @@ class Tile:
     y_level0: int
     status: str
     image: bytes | None
+    stains: bytes = b""  # its own, packed, if it was normalised
     survey: TileSurvey | None = None
     ink_edits: tuple[bytes, ...] = ()  # for an inked tile: with the ink painted out, and the sham of that
 
@@ -69,26 +70,32 @@ class Cutter:
         raw = _resized(pixels, self.recipe.size_px)
         if self._mark:
             raw = MARKS[self._mark](raw, _seeded_by(raw))
-        status, image = filters.rejection(raw) or KEPT, None
+        status, image, stains = filters.rejection(raw) or KEPT, None, b""
         if status == KEPT:
             try:
-                image = self._prepared(raw)
+                image, stains = self._prepared(raw)
             except macenko.StainFitError as error:
                 status = str(error)
         if not self._for_audit:
             return Tile(x, y, status, image)
         ink = ink_mask(raw, self.recipe.mpp)
         survey = survey_tile(raw, ink, status == KEPT, self.grid)
-        return Tile(x, y, status, image, survey, () if ink is None or image is None else self._ink_edits(raw, ink))
+        return Tile(
+            x, y, status, image, stains, survey, () if ink is None or image is None else self._ink_edits(raw, ink)
+        )
 
-    def _prepared(self, raw: RGB) -> bytes:
-        tile = macenko.normalise(raw, self._target) if self.recipe.stain == "macenko" else raw
-        return codec.encode(tile, self.recipe.encoding)
+    def _prepared(self, raw: RGB) -> tuple[bytes, bytes]:
+        """The stored image, and the stains that normalisation took from it."""
+        if self.recipe.stain != "macenko":
+            return codec.encode(raw, self.recipe.encoding), b""
+        own = macenko.fit(raw)
+        return codec.encode(macenko.restained(raw, own, self._target), self.recipe.encoding), own.packed()
 
     def _ink_edits(self, raw: RGB, ink: Mask) -> tuple[bytes, ...]:
         """Made here, since normalisation turns ink into a stain's colour and lets it shift the whole tile."""
         try:
-            return tuple(map(self._prepared, masked_and_controls(raw, ink, self.recipe.mpp, 1, _seeded_by(raw))))
+            edits = masked_and_controls(raw, ink, self.recipe.mpp, 1, _seeded_by(raw))
+            return tuple(self._prepared(edit)[0] for edit in edits)
         except macenko.StainFitError:  # nothing but ink
             return ()
 

@@ -31,7 +31,7 @@ from histoaudit.tiling.survey import SlideSurvey, fingerprint
 from histoaudit.v1 import tiling_pb2 as pb
 from histoaudit.v1 import tiling_pb2_grpc as rpc
 
-TILING = Stage("tiling", version=1)
+TILING = Stage("tiling", version=2)
 STAIN_REFERENCE = Stage("stain_reference", version=1)
 TILE_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("variant", pa.string()))
 PROGRESS_EVERY_TILES = 64
@@ -84,7 +84,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
 
     def _tile(self, store: Store, digest: str, cutter: Cutter, on_progress: OnProgress) -> Product:
         grid, survey = cutter.grid, SlideSurvey()
-        positions: list[tuple[int, int, str]] = []
+        positions: list[tuple[int, int, str, bytes]] = []
         pack_rows: list[tuple[int, ...]] = []  # for each position, the row of each variant; -1 if rejected
 
         def images() -> Iterator[PackRow]:
@@ -93,7 +93,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
                 if len(positions) % PROGRESS_EVERY_TILES == 0:
                     on_progress(len(positions), grid.columns * grid.rows)
                 variants = () if tile.image is None else (tile.image, *tile.ink_edits)
-                positions.append((tile.x_level0, tile.y_level0, tile.status))
+                positions.append((tile.x_level0, tile.y_level0, tile.status, tile.stains))
                 pack_rows.append(
                     tuple(written + i * bool(tile.ink_edits) if variants else -1 for i in range(len(TILE_VARIANTS)))
                 )
@@ -103,7 +103,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
                     yield {"x": tile.x_level0, "y": tile.y_level0, "image": image, "variant": name}
 
         pack, located = put_pack(store, images(), "tile", digest, TILE_PACK_SCHEMA)
-        table = pd.DataFrame(positions, columns=["x", "y", "status"])
+        table = pd.DataFrame(positions, columns=["x", "y", "status", "stains"])
         for name, rows in zip(TILE_VARIANTS, zip(*pack_rows, strict=True), strict=True):
             table[locator_columns(name)[1:]] = (
                 located.drop(columns="tile_object").reindex(rows, fill_value=0).to_numpy()
