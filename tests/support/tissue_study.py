@@ -1,5 +1,6 @@
 """A tiny study of real tissue: breast fields with outlines, regions and typed nuclei, and one scanned slide."""
 
+import json
 import shutil
 
 import pandas as pd
@@ -66,6 +67,13 @@ def write_tissue_study(folder, patients=14):
     }
     (folder / "study.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
     return folder / "study.yaml"
+
+
+def with_atlas(run, folder, **changes):
+    """The same run in another folder, with a changed viewer.json."""
+    (folder / "store").symlink_to(run / "store")
+    (folder / "viewer.json").write_text(json.dumps(json.loads((run / "viewer.json").read_text()) | changes))
+    return folder
 
 
 @pytest.fixture(scope="session")
