@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from scipy.special import expit
+from skimage.registration import phase_cross_correlation
 
 from histoaudit.api import view_run
 from histoaudit.core.nuclei import type_colour
@@ -90,7 +91,8 @@ def test_the_tissue_and_each_tiles_colour_lie_where_they_belong(page, first_fiel
     page.select_option("#heat-kind", "score")
     scores = seen(page, image)
 
-    assert np.abs(tissue - np.asarray(image)).mean() < 6
+    assert np.corrcoef(tissue.ravel(), np.ravel(image))[0, 1] > 0.95
+    assert np.abs(phase_cross_correlation(tissue, np.asarray(image), upsample_factor=10)[0]).max() < 0.5
     assert set(tiles["label"]) == {0, 1}
     for tile in tiles.itertuples():
         inside = np.s_[tile.y + 2 : tile.y + TILE_PX - 2, tile.x + 2 : tile.x + TILE_PX - 2]
