@@ -83,7 +83,9 @@ def test_each_region_holds_the_tiles_that_tiling_keeps_and_avoids_glass(scanned,
     held = [shapely.covers(box, kept).sum() for box in tile_boxes(table["x"], table["y"], 200)]
     assert table["tissue_tiles"].tolist() == held
     assert (min(held), max(held)) == (5, 9)
-    assert list(proposed.shortfalls.values()) == [f"has room for {len(table)} of 500 regions on tissue inside 'Tumor'."]
+    assert list(proposed.shortfalls.values()) == [
+        f"has {len(table)} of 500 regions; no further one fits inside 'Tumor'."
+    ]
 
 
 @settings(max_examples=25)

@@ -76,7 +76,9 @@ def propose_regions(
         try:
             found = _propose(row, outlines.get(row["annotation"]), within, options, folder, name)
             if len(found) < count:
-                shortfalls[row["slide"]] = f"has room for {len(found)} of {count} regions on tissue inside '{within}'."
+                shortfalls[row["slide"]] = (
+                    f"has {len(found)} of {count} regions; no further one fits inside '{within}'."
+                )
             rows += found
         except SlideError as error:
             shortfalls[row["slide"]] = str(error)
@@ -127,7 +129,7 @@ def _propose(
     features = [Feature(box, "Region", REGION_RGB, name=str(number)) for number, box in enumerate(boxes, start=1)]
     write_geojson(geojson := io.BytesIO(), features, "annotation", slide.origin_px)
     write_atomically(folder / f"{name}.geojson", geojson.getvalue())
-    write_atomically(folder / f"{name}.jpg", cutting_map(*overview, slide_mpp, tumour, boxes))
+    write_atomically(folder / f"{name}.jpg", cutting_map(name, *overview, slide_mpp, tumour, boxes))
     path = Path(os.path.relpath(row["path"], folder.resolve())).as_posix()
     return [
         {

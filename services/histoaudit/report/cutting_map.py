@@ -14,7 +14,12 @@ BAR_LENGTHS_UM = (10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
 
 
 def cutting_map(
-    overview: Image.Image, reduction: int, slide_mpp: float, tumour: BaseGeometry, regions: Sequence[BaseGeometry]
+    name: str,
+    overview: Image.Image,
+    reduction: int,
+    slide_mpp: float,
+    tumour: BaseGeometry,
+    regions: Sequence[BaseGeometry],
 ) -> bytes:
     """A JPEG. Shapes are in level-0 pixels, and `reduction` of those make one pixel of the overview."""
     enlargement = MAP_SIDE_PX / max(overview.size)
@@ -32,15 +37,16 @@ def cutting_map(
         centre = (left + right) / 2, (top + bottom) / 2
         draw.text(centre, str(number), REGION_RGB, font, "mm", stroke_width=4, stroke_fill="white")
     buffer = io.BytesIO()
-    _with_scale_bar(picture, slide_mpp / scale).save(buffer, "jpeg", quality=90, subsampling=0)
+    _captioned(picture, name, slide_mpp / scale).save(buffer, "jpeg", quality=90, subsampling=0)
     return buffer.getvalue()
 
 
-def _with_scale_bar(picture: Image.Image, mpp: float) -> Image.Image:
+def _captioned(picture: Image.Image, name: str, mpp: float) -> Image.Image:
     length_um = max((each for each in BAR_LENGTHS_UM if each / mpp <= picture.width / 5), default=BAR_LENGTHS_UM[0])
-    sheet = Image.new("RGB", (picture.width, picture.height + 90), "white")
+    sheet = Image.new("RGB", (max(picture.width, MAP_SIDE_PX // 2), picture.height + 150), "white")
     sheet.paste(picture)
     draw, end, y = ImageDraw.Draw(sheet), 30 + length_um / mpp, picture.height + 45
     draw.line((30, y, end, y), "black", 10)
     draw.text((end + 20, y), f"{length_um / 1000:g} mm", "black", ImageFont.load_default(44), "lm")
+    draw.text((30, y + 60), name, "black", ImageFont.load_default(36), "lm")
     return sheet
