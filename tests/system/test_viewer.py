@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import socket
+import threading
 from urllib.parse import urlsplit
 
 import httpx
@@ -172,6 +173,22 @@ def test_an_unforeseen_error_keeps_its_message_out_of_the_log(viewer, monkeypatc
     viewer.get("audits/0")  # the log is written after the answer
     assert "KeyError in the viewer" in caplog.text
     assert "TCGA" not in caplog.text
+
+
+def test_work_that_the_page_has_given_up_on_is_not_done(viewer, monkeypatch):
+    release, done = threading.Event(), []
+    monkeypatch.setattr(
+        documents, "saliency_document", lambda layers, tile, positive: done.append(tile) or release.wait(60)
+    )
+
+    for tile in range(3):
+        with pytest.raises(httpx.ReadTimeout):
+            viewer.get(f"audits/0/slides/0/tiles/{tile}/saliency/1", timeout=httpx.Timeout(60, read=0.5))
+    viewer.get("run")  # by now the server has seen them go
+    release.set()
+    viewer.get("audits/0/slides/0/tiles/9/saliency/1")
+
+    assert done == [0, 9]
 
 
 def test_the_command_listens_on_loopback_logs_nothing_and_stops_cleanly(tissue_run, viewer, tmp_path):

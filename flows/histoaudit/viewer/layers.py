@@ -3,6 +3,7 @@
 What the run did not compute is asked of the services, a few tiles at a time. The store keeps their answers.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,7 @@ from histoaudit.v1 import attribution_pb2
 from histoaudit.v1.inference_pb2 import ScoreTilesRequest
 from histoaudit.viewer.finished_run import FinishedRun
 
-BATCH_PIXELS = 1 << 23  # over all its models; a click waits for the batch that is under way
+BATCH_PIXELS = 1 << 22  # over all its models; a click waits for the batch that is under way
 MIN_BATCH_TILES, MAX_BATCH_TILES = 16, 1024
 NUCLEI_BLOCK_PX = 512
 
@@ -64,10 +65,11 @@ class Layers:
 
     @cached_property
     def batches(self) -> list[NDArray[np.intp]]:
-        """The tiles that are yet to be scored."""
-        waiting = np.flatnonzero(np.isnan(self.audited_scores))
+        """The tiles that are yet to be scored, neighbours together."""
         size = BATCH_PIXELS // (len(self._models) * self.run.result.tiles.size_px**2)
         size = min(max(size, MIN_BATCH_TILES), MAX_BATCH_TILES)
+        in_order = np.concatenate(self._squares(math.isqrt(size)))
+        waiting = in_order[np.isnan(self.audited_scores[in_order])]
         return [waiting[start : start + size] for start in range(0, len(waiting), size)]
 
     def score(self, batch: int) -> NDArray[np.float64]:
@@ -90,12 +92,8 @@ class Layers:
 
     @cached_property
     def blocks(self) -> list[NDArray[np.intp]]:
-        """Squares of neighbouring tiles, whose nuclei are found together."""
-        if self.why_no_nuclei:
-            return []
-        tiles = self.slide.tiles
-        span = tiles["side_level0_px"] * max(1, NUCLEI_BLOCK_PX // self.run.result.tiles.size_px)
-        return [np.asarray(rows) for rows in tiles.groupby([tiles["y"] // span, tiles["x"] // span]).indices.values()]
+        """The tiles whose nuclei are found together."""
+        return [] if self.why_no_nuclei else self._squares(max(1, NUCLEI_BLOCK_PX // self.run.result.tiles.size_px))
 
     def nuclei(self, block: int) -> Shapes:
         """As the audit sees them, tile by tile: a nucleus on a tile's edge is cut in two."""
@@ -108,6 +106,11 @@ class Layers:
             found = Nuclei.of(decode(masks[row]), types * (types != UNTYPED))
             parts.append(outlined(found, (x, y, x + side, y + side)))
         return Shapes(np.concatenate([part.areas for part in parts]), np.concatenate([part.types for part in parts]))
+
+    def _squares(self, tiles_across: int) -> list[NDArray[np.intp]]:
+        tiles = self.slide.tiles
+        span = tiles["side_level0_px"] * tiles_across
+        return [np.asarray(rows) for rows in tiles.groupby([tiles["y"] // span, tiles["x"] // span]).indices.values()]
 
     def _list(self, tiles: NDArray[np.intp], columns: Sequence[str] = ()) -> str:
         return put_tile_list(self.run.store, self.slide.tiles.iloc[tiles], self.run.result.tiles, columns)

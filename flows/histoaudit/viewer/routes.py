@@ -1,12 +1,14 @@
 """The viewer's addresses. They hold numbers only, never a name or a path."""
 
+import asyncio
 import io
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Awaitable, Callable, Iterator, Sized
 from functools import lru_cache
 from pathlib import Path
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
@@ -37,9 +39,9 @@ def build_app(run: FinishedRun, client: Client, token: str) -> ASGIApp:
         Route(slide, serve.slide),
         Route(slide + "/image/{halvings:int}/{column:int}/{row:int}", serve.piece),
         Route(layers, serve.layers),
-        Route(layers + "/batches/{batch:int}", serve.batch),
-        Route(layers + "/tiles/{tile:int}/saliency/{positive:int}", serve.saliency),
-        Route(layers + "/nuclei/{block:int}", serve.nuclei),
+        Route(layers + "/batches/{batch:int}", _one_at_a_time(serve.batch)),
+        Route(layers + "/tiles/{tile:int}/saliency/{positive:int}", _one_at_a_time(serve.saliency)),
+        Route(layers + "/nuclei/{block:int}", _one_at_a_time(serve.nuclei)),
         Route(layers + "/heatmap.geojson", serve.heatmap_file),
         Route(layers + "/nuclei.geojson", serve.nuclei_file),
         Mount("/", StaticFiles(directory=STATIC, html=True)),
@@ -101,6 +103,19 @@ class Endpoints:
     def _layers(self, request: Request) -> Layers:
         audit = _number(request, "audit", self._run.result.audits)
         return self._open_layers(audit, _number(request, "slide", self._run.slides))
+
+
+def _one_at_a_time(endpoint: Callable[[Request], Response]) -> Callable[[Request], Awaitable[Response]]:
+    """A request whose page has moved on is dropped, so that leafing through slides leaves no backlog."""
+    turn = asyncio.Lock()
+
+    async def in_turn(request: Request) -> Response:
+        async with turn:
+            return (
+                Response(None, 204) if await request.is_disconnected() else await run_in_threadpool(endpoint, request)
+            )
+
+    return in_turn
 
 
 def _number(request: Request, name: str, choices: Sized) -> int:

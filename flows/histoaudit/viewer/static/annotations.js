@@ -8,7 +8,10 @@ const TEXT_PX = 12;
 const MIN_NAMED_REGION_PX = 44;
 
 export function strokeWithHalo(context, path, colour, scale, widthPx = 2) {
-  for (const [strokeStyle, width] of [["#ffffffcc", widthPx + 2], [colour, widthPx]]) {
+  for (const [strokeStyle, width] of [
+    ["#ffffffcc", widthPx + 2],
+    [colour, widthPx],
+  ]) {
     Object.assign(context, { strokeStyle, lineWidth: width / scale, lineJoin: "round" }).stroke(path);
   }
 }
@@ -20,7 +23,9 @@ export class Outlines {
       path: pathOf(rings),
       colour: OUTLINE_COLOURS[number % OUTLINE_COLOURS.length],
     }));
-    const entries = this.outlines.map(({ name, colour }) => element("span", { className: "entry" }, swatch(colour), name));
+    const entries = this.outlines.map(({ name, colour }) =>
+      element("span", { className: "entry" }, swatch(colour), name),
+    );
     $("outline-key").replaceChildren(...entries);
     $("show-outlines").disabled = !entries.length;
   }
@@ -39,7 +44,9 @@ export class Regions {
   }
 
   describe({ x, y }) {
-    const values = this.regions.filter(({ box }) => overlap(box, [x, y, 0, 0])).flatMap((region) => Object.entries(region.values));
+    const values = this.regions
+      .filter(({ box }) => overlap(box, [x, y, 0, 0]))
+      .flatMap((region) => Object.entries(region.values));
     return values.length ? ` Region: ${values.map((pair) => pair.join(" ")).join(", ")}.` : "";
   }
 
@@ -47,7 +54,10 @@ export class Regions {
     const [shown, path] = [this.regions.filter(({ box }) => overlap(box, view)), new Path2D()];
     for (const { box } of shown) path.rect(...box);
     strokeWithHalo(context, path, REGION_COLOUR, scale, 1.5);
-    for (const { box: [x, y, width], values } of shown) {
+    for (const {
+      box: [x, y, width],
+      values,
+    } of shown) {
       if (!Object.hasOwn(values, this.column) || width * scale < MIN_NAMED_REGION_PX) continue;
       context.save();
       context.transform(1 / scale, 0, 0, 1 / scale, x, y);

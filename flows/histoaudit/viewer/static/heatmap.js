@@ -25,14 +25,20 @@ export class Heatmap {
   }
 
   describe(tile) {
-    const [{ positive, negative, within }, score, label] = [this.audit, this.layers.scores[tile], this.layers.labels[tile]];
-    const truth = label === OUT_OF_SCOPE ? `not inside ${within}` : label < 0 ? "no label" : `label ${label ? positive : negative}`;
+    const [{ positive, negative, within }, score, label] = [
+      this.audit,
+      this.layers.scores[tile],
+      this.layers.labels[tile],
+    ];
+    const truth =
+      label === OUT_OF_SCOPE ? `not inside ${within}` : label < 0 ? "no label" : `label ${label ? positive : negative}`;
     if (score === null) return `Not scored yet; ${truth}.`;
     return `Called ${score >= 0.5 ? positive : negative} (score ${score.toFixed(2)}); ${truth}.`;
   }
 
   async scoreOf(tile) {
-    if (this.layers.scores[tile] === null) await this.fetch(this.layers.batches.findIndex((batch) => batch.includes(tile)));
+    if (this.layers.scores[tile] === null)
+      await this.fetch(this.layers.batches.findIndex((batch) => batch.includes(tile)));
     return this.layers.scores[tile];
   }
 
@@ -47,8 +53,11 @@ export class Heatmap {
     $("ramp-negative").textContent = prefixes[0] + audit.negative;
     $("ramp-positive").textContent = prefixes[1] + audit.positive;
     const models = layers.models > 1 ? `The median of ${layers.models} models` : "By a model";
-    const scope = layers.labels.includes(OUT_OF_SCOPE) ? ` Tiles not inside ${audit.within} lie outside the task, and are drawn small.` : "";
-    $("heat-note").textContent = `${models} that ${layers.saw_patient ? "learned from" : "never saw"} this patient.${scope}`;
+    const scope = layers.labels.includes(OUT_OF_SCOPE)
+      ? ` Tiles not inside ${audit.within} lie outside the task, and are drawn small.`
+      : "";
+    $("heat-note").textContent =
+      `${models} that ${layers.saw_patient ? "learned from" : "never saw"} this patient.${scope}`;
     this.showProgress();
   }
 
@@ -71,7 +80,10 @@ export class Heatmap {
     const side = this.slide.side_level0_px;
     this.centre = [box[0] + box[2] / 2, box[1] + box[3] / 2];
     const opacity = Number($("opacity").value);
-    for (const [each, globalAlpha] of [[greying, Math.min(1, 2 * opacity)], [context, opacity]]) {
+    for (const [each, globalAlpha] of [
+      [greying, Math.min(1, 2 * opacity)],
+      [context, opacity],
+    ]) {
       Object.assign(each, { imageSmoothingEnabled: false, globalAlpha });
       each.drawImage(this.cells, 0, 0, this.slide.columns * side, this.slide.rows * side);
       each.globalAlpha = 1;
@@ -97,13 +109,16 @@ export class Heatmap {
       this.showProgress();
       this.redraw();
     };
-    if (!this.requests.has(batch)) this.requests.set(batch, get(`${this.address}/batches/${batch}`, this.signal).then(arrive));
+    if (!this.requests.has(batch))
+      this.requests.set(batch, get(`${this.address}/batches/${batch}`, this.signal).then(arrive));
     return this.requests.get(batch);
   }
 
   showProgress() {
     const { scores } = this.layers;
     const done = scores.filter((score) => score !== null).length;
-    $("heat-progress").textContent = this.waiting.size ? `Scoring: ${done} of ${scores.length} tiles…` : `All ${done} tiles are scored.`;
+    $("heat-progress").textContent = this.waiting.size
+      ? `Scoring: ${done} of ${scores.length} tiles…`
+      : `All ${done} tiles are scored.`;
   }
 }

@@ -5,10 +5,15 @@ import { $, element, get, report } from "./page.js";
 
 export class Inspector {
   constructor({ run, audit, slide, layers, address, signal, redraw }, heatmap, regions) {
-    Object.assign(this, { slide, layers, address, signal, redraw, heatmap, regions, turn: 0 });
-    $("explained").replaceChildren(element("option", { value: 0 }, audit.negative), element("option", { value: 1 }, audit.positive));
+    Object.assign(this, { slide, layers, address, signal, redraw, heatmap, regions });
+    $("explained").replaceChildren(
+      element("option", { value: 0 }, audit.negative),
+      element("option", { value: 1 }, audit.positive),
+    );
     $("explained").onchange = () => this.explain().catch(report);
-    $("tile-caption").textContent = run.normalised ? "As the model saw it, with its stain normalised" : "As the model saw it";
+    $("tile-caption").textContent = run.normalised
+      ? "As the model saw it, with its stain normalised"
+      : "As the model saw it";
     $("tile-facts").textContent = "Click a tile to see what the model looked at.";
     $("tile-panels").hidden = true;
   }
@@ -16,36 +21,40 @@ export class Inspector {
   describe(point) {
     const [tile, [left, top]] = [this.heatmap.tileAt(point), this.heatmap.cornerAt(point)];
     const why = this.slide.rejected.find(([x, y]) => x === left && y === top)?.[2] ?? "background, or the slide's edge";
-    return (tile === undefined ? `No tile here: ${why.toLowerCase()}.` : this.heatmap.describe(tile)) + this.regions.describe(point);
+    return (
+      (tile === undefined ? `No tile here: ${why.toLowerCase()}.` : this.heatmap.describe(tile)) +
+      this.regions.describe(point)
+    );
+  }
+
+  // A new click ends the work on the last one.
+  restart() {
+    this.work?.abort();
+    this.work = new AbortController();
+    $("tile-saliency").removeAttribute("src");
+    $("tile-note").textContent = "Computing saliency…";
+    return AbortSignal.any([this.signal, this.work.signal]);
   }
 
   async select(point) {
-    const turn = ++this.turn;
+    const signal = this.restart();
     this.tile = this.heatmap.tileAt(point);
     $("tile-facts").textContent = this.describe(point);
     $("tile-panels").hidden = this.tile === undefined;
     this.redraw();
     if (this.tile === undefined) return;
     $("tile-image").removeAttribute("src");
-    this.wait();
     $("tile-panels").scrollIntoView({ block: "nearest" });
     const score = await this.heatmap.scoreOf(this.tile);
-    if (turn !== this.turn) return;
+    signal.throwIfAborted();
     $("tile-facts").textContent = this.describe(point);
     $("explained").value = Number(score >= 0.5);
     await this.explain();
   }
 
-  wait() {
-    $("tile-saliency").removeAttribute("src");
-    $("tile-note").textContent = "Computing saliency…";
-  }
-
   async explain() {
-    const turn = ++this.turn;
-    this.wait();
-    const { tile, saliency, flat } = await get(`${this.address}/tiles/${this.tile}/saliency/${$("explained").value}`, this.signal);
-    if (turn !== this.turn) return;
+    const address = `${this.address}/tiles/${this.tile}/saliency/${$("explained").value}`;
+    const { tile, saliency, flat } = await get(address, this.restart());
     $("tile-image").src = tile;
     $("tile-saliency").src = saliency;
     const which = this.layers.models > 1 ? ` of the first of the ${this.layers.models} models` : "";

@@ -77,21 +77,39 @@ async function load({ audit: auditNumber, slide: slideNumber }, signal) {
   shown = { heatmap, regions, inspector, outlines: new Outlines(scene), nuclei: new Nuclei(scene) };
   $("seen").hidden = !layers.saw_patient;
   Object.assign($("export-heatmap"), { href: `${address}/heatmap.geojson`, download: layers.heatmap_file });
-  if (!layers.nuclei.absent) Object.assign($("export-nuclei"), { href: `${address}/nuclei.geojson`, download: layers.nuclei.file });
+  if (!layers.nuclei.absent)
+    Object.assign($("export-nuclei"), { href: `${address}/nuclei.geojson`, download: layers.nuclei.file });
   redraw();
 }
 
 function showAudit(audit) {
-  const options = (names, selected) => [...new Set(names)].map((name) => new Option(name, name, false, name === selected));
-  $("task").replaceChildren(...options(run.audits.map(({ task }) => task), audit.task));
-  $("model").replaceChildren(...options(run.audits.filter(({ task }) => task === audit.task).map(({ model }) => model), audit.model));
+  const options = (names, selected) =>
+    [...new Set(names)].map((name) => new Option(name, name, false, name === selected));
+  $("task").replaceChildren(
+    ...options(
+      run.audits.map(({ task }) => task),
+      audit.task,
+    ),
+  );
+  $("model").replaceChildren(
+    ...options(
+      run.audits.filter(({ task }) => task === audit.task).map(({ model }) => model),
+      audit.model,
+    ),
+  );
   $("verdict").className = audit.verdict;
   $("verdict-word").textContent = audit.word;
   $("verdict-reason").textContent = audit.reason;
   $("verdict-meaning").textContent = audit.meaning;
   $("verdict-auroc").textContent = `Checks on ${audit.patients} patients${audit.auroc && `; AUROC ${audit.auroc}`}`;
   const checks = audit.checks.map(({ question, subject, outcome, detail }) =>
-    element("li", { className: outcome, title: detail }, element("b", {}, outcome.replace("_", " ")), `${question} `, element("span", { className: "aside" }, subject)),
+    element(
+      "li",
+      { className: outcome, title: detail },
+      element("b", {}, outcome.replace("_", " ")),
+      `${question} `,
+      element("span", { className: "aside" }, subject),
+    ),
   );
   $("checks").replaceChildren(...checks);
 }

@@ -32,7 +32,9 @@ export class Nuclei {
     const shown = isNear ? [...blocks.keys()].filter((block) => overlap(blocks[block], box)) : [];
     const offCentre = ([x, y, width, height]) =>
       Math.hypot(x + width / 2 - box[0] - box[2] / 2, y + height / 2 - box[1] - box[3] / 2);
-    this.wanted = shown.filter((block) => !this.paths.has(block)).sort((a, b) => offCentre(blocks[a]) - offCentre(blocks[b]));
+    this.wanted = shown
+      .filter((block) => !this.paths.has(block))
+      .sort((a, b) => offCentre(blocks[a]) - offCentre(blocks[b]));
     context.lineWidth = (mpp < 0.4 ? 2 : 1.25) / scale;
     for (const { type, path } of shown.flatMap((block) => this.paths.get(block) ?? [])) {
       if (this.switches[type].checked) Object.assign(context, { strokeStyle: rgb(types[type].colour) }).stroke(path);
@@ -46,7 +48,10 @@ export class Nuclei {
   async load(block) {
     const found = await get(`${this.address}/nuclei/${block}`, this.signal);
     if (this.paths.size >= MAX_BLOCKS_KEPT) this.paths.delete(this.paths.keys().next().value);
-    this.paths.set(block, found.map(({ type, rings }) => ({ type, path: pathOf(rings) })));
+    this.paths.set(
+      block,
+      found.map(({ type, rings }) => ({ type, path: pathOf(rings) })),
+    );
     for (const { type } of found) this.entries[type].hidden = false;
     this.loading = undefined;
     this.redraw();

@@ -21,7 +21,11 @@ export class SlideList {
     this.rows = this.run.slides.map(({ slide, patient, cohort }, number) => {
       const summary = summaries[number];
       const facts = [labelOf(summary, audit), ...(cohort === "internal" ? [] : [cohort]), patient].join(" · ");
-      const chip = element("span", { className: "chip", title: "Median score of the labelled tiles" }, summary?.probability.toFixed(2) ?? "");
+      const chip = element(
+        "span",
+        { className: "chip", title: "Median score of the labelled tiles" },
+        summary?.probability.toFixed(2) ?? "",
+      );
       if (summary) chip.style.background = rgb([...colourAt(this.run.colours, summary.probability), "/ 0.6"]);
       const parts = [element("span", {}, fileName(slide)), chip, element("span", { className: "aside" }, facts)];
       const button = element("button", { title: slide, onclick: () => this.choose(number) }, ...parts);

@@ -18,6 +18,7 @@ export class Stage {
       showNavigator: true,
       navigatorPosition: "TOP_RIGHT",
       navigatorSizeRatio: 0.16,
+      navigatorOpacity: 1,
       navigatorAutoFade: false,
       navigatorBackground: "#fff",
       navigatorDisplayRegionColor: "#1c2530",
@@ -90,7 +91,12 @@ export class Stage {
     const scale = width / (this.pointAt(new OpenSeadragon.Point(width, 0)).x - corner.x);
     const transform = new DOMMatrix().scale(scale * devicePixelRatio).translate(-corner.x, -corner.y);
     for (const each of [greying, context]) each.setTransform(transform);
-    this.draw(context, { greying, scale, mpp: this.mpp / scale, box: [corner.x, corner.y, width / scale, height / scale] });
+    this.draw(context, {
+      greying,
+      scale,
+      mpp: this.mpp / scale,
+      box: [corner.x, corner.y, width / scale, height / scale],
+    });
     drawScaleBar(this.mpp / scale);
   }
 }
