@@ -55,8 +55,11 @@ def _audit(audit: Audit, within: str | None) -> Document:
     }
 
 
-def summaries_document(run: FinishedRun, audit_number: int) -> list[Document | None]:
-    """For each slide, over the tiles that the audit scored. Null if it scored none."""
+def summaries_document(run: FinishedRun, audit_number: int) -> list[Document]:
+    """For each slide, over the tiles that the audit scored. Where it scored none, `untested` says why."""
+    task = run.result.audits[audit_number].task
+    in_task = set(run.study.for_task(run.study.spec.tasks[task]).slides["slide"])
+    always_seen = set.intersection(*(set(fold.seen) for fold in run.atlas.folds[task]))
     tiles = run.scores(audit_number)
     label = tiles["label"].astype(float)
     slides = (
@@ -65,7 +68,15 @@ def summaries_document(run: FinishedRun, audit_number: int) -> list[Document | N
         .agg(score=("score", "median"), positive_share=("label", "mean"), wrong_share=("wrong", "mean"))
     )
     by_name = slides.assign(probability=expit(slides["score"])).drop(columns="score").to_dict("index")
-    return [by_name.get(name) for name in run.slides["slide"]]  # type: ignore[misc]
+
+    def summary(slide: str, patient: str) -> Document:
+        if slide in by_name:
+            return {str(name): value for name, value in by_name[slide].items()}
+        if slide not in in_task:
+            return {"untested": "left out by the task's filters"}
+        return {"untested": "seen in training" if patient in always_seen else "not tested in this task"}
+
+    return [summary(*row) for row in run.slides[["slide", "patient"]].to_numpy()]
 
 
 def slide_document(slide: RunSlide) -> Document:

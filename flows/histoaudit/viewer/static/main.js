@@ -116,7 +116,7 @@ function showAudit(audit) {
 
 function showSlide({ slide, patient, cohort }, summary, audit) {
   Object.assign($("slide-name"), { textContent: fileName(slide), title: slide });
-  const wrong = summary ? [`${percent(summary.wrong_share)} of labelled tiles called wrongly`] : [];
+  const wrong = summary.untested ? [] : [`${percent(summary.wrong_share)} of labelled tiles called wrongly`];
   const facts = [`Patient ${patient}`, cohort, labelOf(summary, audit), ...wrong].join(" · ");
   Object.assign($("slide-facts"), { textContent: facts, title: facts });
 }

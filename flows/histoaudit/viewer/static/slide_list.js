@@ -6,9 +6,9 @@ export const fileName = (path) => path.split(/[\\/]/).at(-1);
 
 const ORDERS = {
   patient: () => 0,
-  wrong: (summary) => (summary ? -summary.wrong_share : 2),
-  high: (summary) => (summary ? -summary.probability : 2),
-  low: (summary) => (summary ? summary.probability : 2),
+  wrong: (summary) => (summary.untested ? 2 : -summary.wrong_share),
+  high: (summary) => (summary.untested ? 2 : -summary.probability),
+  low: (summary) => (summary.untested ? 2 : summary.probability),
 };
 
 export class SlideList {
@@ -24,9 +24,9 @@ export class SlideList {
       const chip = element(
         "span",
         { className: "chip", title: "Median score of the labelled tiles" },
-        summary?.probability.toFixed(2) ?? "",
+        summary.probability?.toFixed(2) ?? "",
       );
-      if (summary) chip.style.background = rgb([...colourAt(this.run.colours, summary.probability), "/ 0.6"]);
+      if (!summary.untested) chip.style.background = rgb([...colourAt(this.run.colours, summary.probability), "/ 0.6"]);
       const parts = [element("span", {}, fileName(slide)), chip, element("span", { className: "aside" }, facts)];
       const button = element("button", { title: slide, onclick: () => this.choose(number) }, ...parts);
       return { number, summary, button, text: `${slide} ${facts} ${cohort}`.toLowerCase() };
@@ -61,7 +61,7 @@ export class SlideList {
 }
 
 export function labelOf(summary, { positive, negative }) {
-  if (!summary) return "not tested in this task";
+  if (summary.untested) return summary.untested;
   const share = summary.positive_share;
   return share === 1 ? positive : share === 0 ? negative : `${percent(share)} labelled ${positive}`;
 }
