@@ -1,5 +1,6 @@
 """What the commands show. Users' text is never read as markup."""
 
+import shlex
 from pathlib import Path
 from typing import Self
 
@@ -71,6 +72,7 @@ def print_run(run: Run) -> None:
             if each.model == audit.model:
                 console.print(f"  Reproduction of the paper: {each.conclusion.replace('_', ' ')}. {each.reason}")
     console.print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
+    console.print(f"To see the slides: histoaudit view {shlex.quote(str(run.report.parent))}")
 
 
 def print_scores(audit: Audit, report: Path) -> None:
