@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -202,3 +203,20 @@ def test_a_gpu_gives_the_cpus_scores_and_maps(tiles):
 
     np.testing.assert_allclose(scores, cpu_scores, atol=1e-3)
     assert (maps - cpu_maps).norm() / cpu_maps.norm() < 1e-2
+
+
+def test_a_region_in_one_pass_scores_as_the_picture_that_its_tiles_came_from():
+    picture = phantom_pixels()[32:96, 32:128].copy()
+    picture[32:, :32] = 255
+    cells = [(1, 2), (0, 0), (0, 1), (1, 1), (0, 2)]
+    tiles = [encode(picture[32 * row : 32 * row + 32, 32 * column : 32 * column + 32], "png") for row, column in cells]
+    places = pd.DataFrame(
+        [(7, row + 5, column + 9) for row, column in cells] + [(3, 0, 0)], columns=["region", "row", "column"]
+    )
+    ensemble = Ensemble([Scorer(new_network("resnet18", None, torch.Generator().manual_seed(0)), CPU)], 32)
+
+    scores = ensemble.score_regions([*tiles, tiles[0]], places)
+
+    whole, alone = (ensemble.score([each])[0] for each in (encode(picture, "png"), tiles[0]))
+    assert scores == pytest.approx([whole] * 5 + [alone])
+    assert whole != pytest.approx(alone)

@@ -179,6 +179,19 @@ def test_the_report_says_what_ran_and_on_which_bytes(study, run):
     assert hashlib.sha256((run.report.parent / "store" / run.result.models[0].weights).read_bytes()).hexdigest() in page
 
 
+def test_one_pass_changes_the_regions_scores_and_not_the_slides(study, run, out, tmp_path, monkeypatch):
+    monkeypatch.setenv("HISTOAUDIT_STORE", str(out / "store"))
+    spec, path = yaml.safe_load(study.read_text()), shutil.copyfile(study, study.with_name("one_pass.yaml"))
+    edit_study(path, tasks={"kras": spec["tasks"]["kras"] | {"region_score": "one_pass"}}, models=spec["models"][1:])
+
+    slides, regions, *_ = run_study(path, tmp_path).result.paper[0].reproductions[0].metrics
+
+    before = run.result.paper[0].reproductions[1].metrics
+    assert (slides, regions.count) == (before[0], before[1].count)
+    assert regions.auroc != before[1].auroc
+    assert "scored in one pass" in (tmp_path / "report.html").read_text()
+
+
 def test_a_copy_of_a_slide_that_always_trains_stops_both_and_old_tables_go(study, out, tmp_path, monkeypatch):
     monkeypatch.setenv("HISTOAUDIT_STORE", str(out / "store"))
     cohort, again = (

@@ -27,6 +27,7 @@ from histoaudit.v1.inference_pb2 import (
     MASKING_FORM_PAPER,
     MASKING_FORM_UNSPECIFIED,
     ScoreMaskedRequest,
+    ScoreRegionsRequest,
     ScoreTilesRequest,
     ScoreWithoutNuisancesRequest,
 )
@@ -87,6 +88,15 @@ class FoldModels:
             lambda models, key: ScoreTilesRequest(models=models, tiles=key),
         )
         return _beside(parts, gather(outcomes, "tiles", "scores")[["score"]]), outcomes
+
+    def score_regions(self, tiles: pd.DataFrame) -> pd.Series:
+        parts, outcomes = self._each_shard(
+            "Scoring whole regions",
+            tiles,
+            ["region", "side_level0_px"],
+            lambda models, key: ScoreRegionsRequest(models=models, tiles=key),
+        )
+        return _in_order(parts, gather(outcomes, "scores", "scores"))["score"]
 
     def score_masked(
         self, tiles: pd.DataFrame, form: MaskingForm, types: Sequence[str], nucleus_type: str, draws: int

@@ -7,7 +7,7 @@ import pandas as pd
 import shapely
 
 from histoaudit.core.packs import PackedImages
-from histoaudit.core.paper import MODEL_COLUMN, PAPER_FOLDER
+from histoaudit.core.paper import MODEL_COLUMN, ONE_PASS_COLUMN, PAPER_FOLDER
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.study_result import StudyResult
 from histoaudit.core.tables import encode_table
@@ -107,7 +107,9 @@ def _slide_map(study: Study, slide: TiledSlide, reproduced: Reproduced, labelled
     tiles["score"] = labelled["score"].reindex(tiles.index).fillna(tiles["score"])  # the median over repeated tests
     regions = pd.DataFrame(columns=["x", "y", "width", "height", "truth", "score"])
     if "region" in tiles and study.regions is not None:
-        scored = tiles[tiles["region"] >= 0].groupby("region").agg(truth=("truth", "first"), score=("score", "median"))
+        column = ONE_PASS_COLUMN + models.name if reproduced.task.regions_in_one_pass else "score"
+        sequenced = labelled[(labelled["slide"] == name) & (labelled["region"] >= 0)]
+        scored = sequenced.groupby("region").agg(truth=("truth", "first"), score=(column, "median"))
         regions = study.regions.join(scored, how="inner")[regions.columns]
     task, drawn = models.dataset.task, study.outlines.get(slide.row["annotation"])
     found = drawn.find(task.within or str(task.label.positive)) if drawn else None

@@ -1,6 +1,6 @@
 """The paper profile: gathers one task's scores as the paper does, and has its statistics computed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from histoaudit.core.messages import to_message
 from histoaudit.core.nuclei import Expectation, FeatureSource, type_number
-from histoaudit.core.paper import MODEL_COLUMN, TEST_SET_COLUMN, PaperClaim, PaperTask
+from histoaudit.core.paper import MODEL_COLUMN, ONE_PASS_COLUMN, TEST_SET_COLUMN, PaperClaim, PaperTask
 from histoaudit.core.results import INTERNAL, masking_column
 from histoaudit.core.tables import put_table
 from histoaudit.flows.calls import fan_out
@@ -17,6 +17,7 @@ from histoaudit.flows.evidence import Audited
 from histoaudit.flows.model_steps import FoldModels
 from histoaudit.flows.session import current_session
 from histoaudit.study.cohort import users_column
+from histoaudit.study.folds import Fold
 from histoaudit.study.loading import Study
 from histoaudit.v1 import statistics_pb2
 
@@ -33,7 +34,7 @@ class Reproduced:
 
 def reproduce_task(study: Study, expectation: Expectation, audited: list[Audited]) -> Reproduced:
     store, dataset, audit = current_session().store, audited[0].models.dataset, audited[0].audit
-    scores = {MODEL_COLUMN + each.models.name: _median_over_tests(each) for each in audited}
+    scores = {name: column for each in audited for name, column in _scores(each.models).items()}
     tiles = dataset.labelled.assign(**scores)
     claim = PaperClaim(
         **audit.model_dump(include={"task", "positive", "negative", "thresholds"}),
@@ -56,13 +57,22 @@ def reproduce_task(study: Study, expectation: Expectation, audited: list[Audited
     return Reproduced(task.model_copy(update={"featured_model": featured.name}), featured, expectation.source, tiles)
 
 
-def _median_over_tests(audited: Audited) -> pd.Series:
+def _scores(models: FoldModels) -> dict[str, pd.Series]:
+    labelled = models.dataset.labelled
+    own = _median_over_tests(labelled, models.dataset.folds, lambda tiles: models.score(tiles)[0]["score"])
+    scores = {MODEL_COLUMN + models.name: own}
+    if models.dataset.task.region_score == "one_pass" and len(sequenced := labelled[labelled["region"] >= 0]):
+        whole = _median_over_tests(sequenced, models.dataset.folds, models.score_regions)
+        scores[ONE_PASS_COLUMN + models.name] = whole.combine_first(own)
+    return scores
+
+
+def _median_over_tests(tiles: pd.DataFrame, folds: list[Fold], score: Callable[[pd.DataFrame], pd.Series]) -> pd.Series:
     """The default audit keeps each patient's first test. The paper takes each tile's median over all of them."""
-    dataset, scores = audited.models.dataset, [audited.scored["score"]]
-    for number, fold in enumerate(dataset.folds):
-        again = dataset.labelled[dataset.labelled["patient"].isin(fold.test) & (dataset.labelled["fold"] != number)]
-        if len(again):
-            scores.append(audited.models.score(again.assign(fold=number))[0]["score"])
+    scores = [score(tiles)]
+    for number, fold in enumerate(folds):
+        if len(again := tiles[tiles["patient"].isin(fold.test) & (tiles["fold"] != number)]):
+            scores.append(score(again.assign(fold=number)))
     return pd.concat(scores, axis=1).median(axis=1)
 
 

@@ -25,27 +25,31 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dhistoaudit/v1/inference.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"B\n\x11ScoreTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"s\n\x12ScoreTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xa8\x01\n\x12ScoreMaskedRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12(\n\x04\x66orm\x18\x06 \x01(\x0e\x32\x1a.histoaudit.v1.MaskingForm\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\"t\n\x13ScoreMaskedResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"M\n\x1cScoreWithoutNuisancesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"~\n\x1dScoreWithoutNuisancesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*C\n\x0bMaskingForm\x12\x1c\n\x18MASKING_FORM_UNSPECIFIED\x10\x00\x12\x16\n\x12MASKING_FORM_PAPER\x10\x01\x32\xb5\x02\n\x10InferenceService\x12S\n\nScoreTiles\x12 .histoaudit.v1.ScoreTilesRequest\x1a!.histoaudit.v1.ScoreTilesResponse0\x01\x12V\n\x0bScoreMasked\x12!.histoaudit.v1.ScoreMaskedRequest\x1a\".histoaudit.v1.ScoreMaskedResponse0\x01\x12t\n\x15ScoreWithoutNuisances\x12+.histoaudit.v1.ScoreWithoutNuisancesRequest\x1a,.histoaudit.v1.ScoreWithoutNuisancesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dhistoaudit/v1/inference.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"B\n\x11ScoreTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"s\n\x12ScoreTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"D\n\x13ScoreRegionsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"u\n\x14ScoreRegionsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xa8\x01\n\x12ScoreMaskedRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12(\n\x04\x66orm\x18\x06 \x01(\x0e\x32\x1a.histoaudit.v1.MaskingForm\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\"t\n\x13ScoreMaskedResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"M\n\x1cScoreWithoutNuisancesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"~\n\x1dScoreWithoutNuisancesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*C\n\x0bMaskingForm\x12\x1c\n\x18MASKING_FORM_UNSPECIFIED\x10\x00\x12\x16\n\x12MASKING_FORM_PAPER\x10\x01\x32\x90\x03\n\x10InferenceService\x12S\n\nScoreTiles\x12 .histoaudit.v1.ScoreTilesRequest\x1a!.histoaudit.v1.ScoreTilesResponse0\x01\x12Y\n\x0cScoreRegions\x12\".histoaudit.v1.ScoreRegionsRequest\x1a#.histoaudit.v1.ScoreRegionsResponse0\x01\x12V\n\x0bScoreMasked\x12!.histoaudit.v1.ScoreMaskedRequest\x1a\".histoaudit.v1.ScoreMaskedResponse0\x01\x12t\n\x15ScoreWithoutNuisances\x12+.histoaudit.v1.ScoreWithoutNuisancesRequest\x1a,.histoaudit.v1.ScoreWithoutNuisancesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'histoaudit.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MASKINGFORM']._serialized_start=757
-  _globals['_MASKINGFORM']._serialized_end=824
+  _globals['_MASKINGFORM']._serialized_start=946
+  _globals['_MASKINGFORM']._serialized_end=1013
   _globals['_SCORETILESREQUEST']._serialized_start=76
   _globals['_SCORETILESREQUEST']._serialized_end=142
   _globals['_SCORETILESRESPONSE']._serialized_start=144
   _globals['_SCORETILESRESPONSE']._serialized_end=259
-  _globals['_SCOREMASKEDREQUEST']._serialized_start=262
-  _globals['_SCOREMASKEDREQUEST']._serialized_end=430
-  _globals['_SCOREMASKEDRESPONSE']._serialized_start=432
-  _globals['_SCOREMASKEDRESPONSE']._serialized_end=548
-  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_start=550
-  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_end=627
-  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_start=629
-  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_end=755
-  _globals['_INFERENCESERVICE']._serialized_start=827
-  _globals['_INFERENCESERVICE']._serialized_end=1136
+  _globals['_SCOREREGIONSREQUEST']._serialized_start=261
+  _globals['_SCOREREGIONSREQUEST']._serialized_end=329
+  _globals['_SCOREREGIONSRESPONSE']._serialized_start=331
+  _globals['_SCOREREGIONSRESPONSE']._serialized_end=448
+  _globals['_SCOREMASKEDREQUEST']._serialized_start=451
+  _globals['_SCOREMASKEDREQUEST']._serialized_end=619
+  _globals['_SCOREMASKEDRESPONSE']._serialized_start=621
+  _globals['_SCOREMASKEDRESPONSE']._serialized_end=737
+  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_start=739
+  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_end=816
+  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_start=818
+  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_end=944
+  _globals['_INFERENCESERVICE']._serialized_start=1016
+  _globals['_INFERENCESERVICE']._serialized_end=1416
 # @@protoc_insertion_point(module_scope)

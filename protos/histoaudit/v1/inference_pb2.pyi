@@ -105,6 +105,70 @@ class ScoreTilesResponse(_message.Message):
 Global___ScoreTilesResponse: _TypeAlias = ScoreTilesResponse  # noqa: Y015
 
 @_typing.final
+class ScoreRegionsRequest(_message.Message):
+    """The tiles of some regions, and the models that score them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    tiles: _builtins.str
+    """Key of a tile list with "region" and "side_level0_px" columns, made by the models' own recipe."""
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Manifest keys of trained models. With several, a region's score is their median."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        tiles: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreRegionsRequest: _TypeAlias = ScoreRegionsRequest  # noqa: Y015
+
+@_typing.final
+class ScoreRegionsResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "scores", with the score of each tile's region, in the order of the list."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___ScoreRegionsResponse: _TypeAlias = ScoreRegionsResponse  # noqa: Y015
+
+@_typing.final
 class ScoreMaskedRequest(_message.Message):
     """Tiles, their masks, and the models that score them."""
 

@@ -40,6 +40,11 @@ class InferenceServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreTilesRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreTilesResponse.FromString,
                 _registered_method=True)
+        self.ScoreRegions = channel.unary_stream(
+                '/histoaudit.v1.InferenceService/ScoreRegions',
+                request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsResponse.FromString,
+                _registered_method=True)
         self.ScoreMasked = channel.unary_stream(
                 '/histoaudit.v1.InferenceService/ScoreMasked',
                 request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreMaskedRequest.SerializeToString,
@@ -58,6 +63,13 @@ class InferenceServiceServicer:
 
     def ScoreTiles(self, request, context):
         """Scores tiles, and slides and patients by their medians.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreRegions(self, request, context):
+        """Scores each region in one pass, over its tiles laid side by side.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ScoreTiles,
                     request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreTilesRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreTilesResponse.SerializeToString,
+            ),
+            'ScoreRegions': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreRegions,
+                    request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsResponse.SerializeToString,
             ),
             'ScoreMasked': grpc.unary_stream_rpc_method_handler(
                     servicer.ScoreMasked,
@@ -124,6 +141,33 @@ class InferenceService:
             '/histoaudit.v1.InferenceService/ScoreTiles',
             histoaudit_dot_v1_dot_inference__pb2.ScoreTilesRequest.SerializeToString,
             histoaudit_dot_v1_dot_inference__pb2.ScoreTilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreRegions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.InferenceService/ScoreRegions',
+            histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsRequest.SerializeToString,
+            histoaudit_dot_v1_dot_inference__pb2.ScoreRegionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class InferenceServiceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     ScoreTiles: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreTilesRequest, _inference_pb2.ScoreTilesResponse]
     """Scores tiles, and slides and patients by their medians."""
+    ScoreRegions: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreRegionsRequest, _inference_pb2.ScoreRegionsResponse]
+    """Scores each region in one pass, over its tiles laid side by side."""
     ScoreMasked: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]
     """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]
@@ -47,6 +49,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ScoreTiles: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreTilesRequest, _inference_pb2.ScoreTilesResponse]  # type: ignore[assignment]
     """Scores tiles, and slides and patients by their medians."""
+    ScoreRegions: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreRegionsRequest, _inference_pb2.ScoreRegionsResponse]  # type: ignore[assignment]
+    """Scores each region in one pass, over its tiles laid side by side."""
     ScoreMasked: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreMaskedRequest, _inference_pb2.ScoreMaskedResponse]  # type: ignore[assignment]
     """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]  # type: ignore[assignment]
@@ -62,6 +66,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreTilesResponse], _abc.AsyncIterator[_inference_pb2.ScoreTilesResponse]]:
         """Scores tiles, and slides and patients by their medians."""
+
+    @_abc_1.abstractmethod
+    def ScoreRegions(
+        self,
+        request: _inference_pb2.ScoreRegionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreRegionsResponse], _abc.AsyncIterator[_inference_pb2.ScoreRegionsResponse]]:
+        """Scores each region in one pass, over its tiles laid side by side."""
 
     @_abc_1.abstractmethod
     def ScoreMasked(

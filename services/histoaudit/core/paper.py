@@ -10,6 +10,7 @@ from histoaudit.core.schema import Schema
 
 TEST_SET_COLUMN = "test_set:"  # prefix of a column that says which tiles are in a further test set
 MODEL_COLUMN = "score:"  # prefix of one model's column of scores
+ONE_PASS_COLUMN = "one_pass:"  # the same, but a tile in a region has the score of one pass over the whole region
 PAPER_FOLDER = "paper"
 BOOTSTRAPS = 1000
 
@@ -112,6 +113,7 @@ class CohortAgreement(Schema):
 
 class PaperTask(Schema):
     claim: PaperClaim
+    regions_in_one_pass: bool
     featured_model: str = ""  # the one that the figures show, chosen on validation
     reproductions: list[Reproduction]
     agreement: list[CohortAgreement]

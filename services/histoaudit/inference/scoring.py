@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import torch
 
+from histoaudit.core.errors import InputError
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import RGB, Floats, Mask
@@ -17,6 +19,7 @@ from histoaudit.imaging.edits import masked_and_controls
 from histoaudit.imaging.nuclei import of_type
 from histoaudit.models.networks import Scorer, as_input
 
+MAX_REGION_PX = 4096
 NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "background_sham", "ink_removed", "ink_sham")
 
 
@@ -34,6 +37,29 @@ class Ensemble:
             on_progress(rows.start, len(tiles))
             scores.append(self._score(pixels))
         return np.concatenate(scores)
+
+    def score_regions(
+        self, tiles: EncodedImages, places: pd.DataFrame, on_progress: OnProgress = ignore_progress
+    ) -> Floats:
+        """For each tile, its region's score. `places` has region, row and column. Gaps between tiles are white."""
+        scores, size = np.empty(len(tiles), np.float32), self._size_px
+        regions = places.groupby("region").indices
+        for done, members in enumerate(regions.values()):
+            on_progress(done, len(regions))
+            cells = places[["row", "column"]].to_numpy(int)[members]
+            corners = (cells - cells.min(axis=0)) * size
+            height, width = corners.max(axis=0) + size
+            if height * width > MAX_REGION_PX**2:
+                raise InputError(
+                    f"A region of {width} x {height} px is too large for one pass; the limit is {MAX_REGION_PX} px "
+                    "square. Use 'region_score: median'.",
+                    "too_large",
+                )
+            pixels = np.full((1, height, width, 3), 255, np.uint8)
+            for member, (y, x) in zip(members, corners, strict=True):
+                pixels[0, y : y + size, x : x + size] = decode(tiles[int(member)])
+            scores[members] = self._score(pixels)[0]
+        return scores
 
     def score_masked(
         self,

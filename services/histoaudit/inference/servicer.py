@@ -23,6 +23,7 @@ from histoaudit.v1 import inference_pb2 as pb
 from histoaudit.v1 import inference_pb2_grpc as rpc
 
 SCORING = Stage("scoring", version=1)
+REGION_SCORING = Stage("region_scoring", version=1)
 MASKED_SCORING = Stage("masked_scoring", version=1)
 NUISANCE_SCORING = Stage("nuisance_scoring", version=1)
 MAX_MODELS = 100
@@ -47,6 +48,23 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
             return self._run(store, SCORING, request.models, request.tiles, ["patient", "slide"], {}, compute)
 
         return self.answer(context, request.tenant, pb.ScoreTilesResponse, work)
+
+    def ScoreRegions(
+        self, request: pb.ScoreRegionsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ScoreRegionsResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            def compute(ensemble: Ensemble, tiles: TileList) -> Product:
+                table, side = tiles.table, tiles.table["side_level0_px"]
+                places = table.assign(row=table["y"] // side, column=table["x"] // side)
+                scores = pd.DataFrame(
+                    {"score": ensemble.score_regions(tiles.images(), places, on_progress)}, dtype=float
+                )
+                return Product({"scores": put_table(store, scores, "scores")})
+
+            needs = ["region", "side_level0_px"]
+            return self._run(store, REGION_SCORING, request.models, request.tiles, needs, {}, compute)
+
+        return self.answer(context, request.tenant, pb.ScoreRegionsResponse, work)
 
     def ScoreMasked(
         self, request: pb.ScoreMaskedRequest, context: grpc.ServicerContext

@@ -102,6 +102,11 @@ def _statistics(result: StudyResult) -> str:
             + ", takes each tile's median over repeated tests," * repeated
             + f" and draws {BOOTSTRAPS:,} bootstrap resamples of slides, regions or tiles."
         )
+    sentences += [
+        f"It scores each region of '{task.claim.task}' in one pass."
+        for task in result.paper
+        if task.regions_in_one_pass
+    ]
     return " ".join(filter(None, sentences))
 
 

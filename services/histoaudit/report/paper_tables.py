@@ -25,6 +25,7 @@ ARMS = {
     "cost_beyond_control": "Permuted less masked",
 }
 REGRESSIONS = {"mutation": "Label", "score": "Logit", "score_given_label": "Logit, given the label"}
+REGION_SCORES = {False: "So is a region's.", True: "A region is scored in one pass, over its tiles laid side by side."}
 INTERVALS = (
     f"95% intervals from {BOOTSTRAPS:,} resamples of rows taken as independent, as in the paper. For tiles and "
     "regions they are too narrow."
@@ -72,7 +73,8 @@ def performance(task: PaperTask, cohorts: str) -> Tabled | None:
     notes = [
         f"Sensitivity is for {claim.positive}; a cohort of one class has no AUROC."
         * ("sensitivity" in set(data["metric"])),
-        "A slide's or region's score is the median of its tiles'." * (claim.role != "detection"),
+        "A slide's score is the median of its tiles'." * (claim.role != "detection"),
+        REGION_SCORES[task.regions_in_one_pass] * ("region" in set(data["level"])),
         *_falls(task, cohorts),
         BOOTSTRAP,
     ]

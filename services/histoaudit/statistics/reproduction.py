@@ -10,6 +10,7 @@ from histoaudit.core.associations import Regression, RowLevel
 from histoaudit.core.errors import InputError
 from histoaudit.core.paper import (
     MODEL_COLUMN,
+    ONE_PASS_COLUMN,
     TEST_SET_COLUMN,
     CohortAgreement,
     Level,
@@ -50,6 +51,7 @@ def reproduce(
     subsets = dict(_subsets(claim, tiles, list(models)))
     return PaperTask(
         claim=claim,
+        regions_in_one_pass=any(name.startswith(ONE_PASS_COLUMN) for name in tiles.columns),
         reproductions=[_reproduction(claim, model, subsets, masking, subtypes) for model in models.values()],
         agreement=[
             CohortAgreement(
@@ -81,8 +83,11 @@ def _subsets(claim: PaperClaim, tiles: pd.DataFrame, scores: list[str]) -> Itera
             if claim.role != "detection" and len(rows):
                 yield Subset(cohort, test_set, "slide"), _medians(rows, ["slide"], scores)
         if claim.role == "molecular" and len(sequenced := whole[whole["region"] >= 0]):
-            regions = _medians(sequenced.assign(label=sequenced["truth"] == 1), ["slide", "region"], scores)
-            yield Subset(cohort, "", "region"), regions
+            in_one_pass = {
+                name: sequenced.get(name.replace(MODEL_COLUMN, ONE_PASS_COLUMN, 1), sequenced[name]) for name in scores
+            }
+            sequenced = sequenced.assign(label=sequenced["truth"] == 1, **in_one_pass)
+            yield Subset(cohort, "", "region"), _medians(sequenced, ["slide", "region"], scores)
 
 
 def _medians(tiles: pd.DataFrame, by: list[str], scores: list[str]) -> pd.DataFrame:

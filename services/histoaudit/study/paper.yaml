@@ -31,6 +31,7 @@ tasks:
     label: {from: slides, column: driver, positive: KRAS, negative: EGFR}
     within: Tumor                  # only tiles wholly inside these outlines
     region_truth: driver           # scores each sequenced region, and sets it against the slides
+    region_score: median           # of a region's tiles; or one_pass, over the tiles laid side by side
     subtypes: patterns             # regresses the mutation, and the model's score, on the six subtypes
     # Three balanced sets are each tested twice. Microdissected slides are dealt apart, and tested once.
     folds: {design: paper, count: 6, repeats: 2, always_train: {origin: metastatic}}

@@ -26,8 +26,12 @@ def settled(task: TaskSpec, spec: StudySpec) -> TaskSpec:
         folds = FoldSpec(design="paper")
         if task.role == "molecular":
             folds, training = FoldSpec(design="paper", count=6, repeats=2), {"epochs": 5, "select": "slide_auroc"}
-    elif task.subtypes or task.test_sets:
-        raise InputError("'subtypes' and 'test_sets' need 'profile: paper'. Add it, or remove them.", "invalid_value")
+    elif task.subtypes or task.test_sets or task.region_score != "median":
+        raise InputError(
+            "'subtypes', 'test_sets' and 'region_score' need 'profile: paper'. Add it, or remove them.", "invalid_value"
+        )
+    if task.region_score != "median" and task.role != "molecular":
+        raise InputError("'region_score' needs a label from slides and 'region_truth'. Remove it.", "invalid_value")
     training |= spec.training.model_dump(exclude_none=True) | task.training.model_dump(exclude_none=True)
     task = task.model_copy(update={"folds": task.folds or spec.folds or folds, "training": TrainingSpec(**training)})
     if task.training.select == "slide_auroc" and task.label.source != "slides":

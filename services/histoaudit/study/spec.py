@@ -116,6 +116,7 @@ class TaskSpec(Schema):
     filters: Filters = ()
     folds: FoldSpec | None = None
     training: TrainingSpec = TrainingSpec()
+    region_score: Literal["median", "one_pass"] = "median"
     subtypes: Name | None = None
     test_sets: dict[Name, Name] = Field({}, max_length=20)  # the class of each one's outlines
 
