@@ -56,8 +56,8 @@ class Ensemble:
                     "too_large",
                 )
             pixels = np.full((1, height, width, 3), 255, np.uint8)
-            for member, (y, x) in zip(members, corners, strict=True):
-                pixels[0, y : y + size, x : x + size] = decode(tiles[int(member)])
+            for member, (y, x) in zip(np.asarray(members).tolist(), corners, strict=True):
+                pixels[0, y : y + size, x : x + size] = decode(tiles[member])
             scores[members] = self._score(pixels)[0]
         return scores
 

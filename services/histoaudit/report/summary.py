@@ -13,10 +13,10 @@ NOT_HELD_OUT = "It was tested on tissue that it had already seen, so its results
 IN_PLAIN_WORDS = {
     "all_checks_passed": "It passed every check, for this claim, these cohorts and these attributes.",
     "no_skill": "It does not predict the label well enough to be of use.",
-    "confounded": "It mostly recognises {subject}, and adds little beyond that. Do not rely on it for this task.",
+    "confounded": "It adds little to knowing the {subject}, which may be all that it recognises.",
     "does_not_transfer": "It does much worse on patients from elsewhere.",
-    "does_not_localise": "It cannot find the right regions within a slide. Do not rely on it for this task.",
-    "reads_nuisance": "It reads the {subject}, not the tissue. Do not rely on it for this task.",
+    "does_not_localise": "It cannot find the right regions within a slide.",
+    "reads_nuisance": "It reads the {subject}, not the tissue.",
     "leakage": NOT_HELD_OUT,
     "duplicate_slides": NOT_HELD_OUT,
     "too_few_patients": "There are too few patients of the right kind to clear or convict it.",
@@ -76,4 +76,5 @@ def summarise(audits: Sequence[Audit], paper: Sequence[PaperTask]) -> list[TaskS
 def in_plain_words(audit: Audit) -> str:
     checks = (*audit.checks, *audit.undeclared)
     subjects = (check.subject for check in checks if audit.reason.startswith(check.detail.removesuffix(".")))
-    return IN_PLAIN_WORDS.get(audit.reason_code, UNCLEAR).format(subject=next(subjects, "something else"))
+    meaning = IN_PLAIN_WORDS.get(audit.reason_code, UNCLEAR).format(subject=next(subjects, "something else"))
+    return meaning + " Do not rely on it for this task." * (audit.verdict == "deceptive")
