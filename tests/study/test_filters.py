@@ -65,6 +65,7 @@ def test_a_tasks_rule_leaves_the_other_tasks_slides_alone(load):
         ({"filters": "{column: cohort, keep: TCGA}"}, "leaves no internal slide"),
         ({"task": "filters: {column: driver, keep: KRAS}"}, "one class only"),
         ({"task": "folds: {from: origin}"}, "puts patient '1' in"),
+        ({"task": "folds: {design: paper, always_train: {origin: met}}"}, "and not 'met'"),
         ({"task": "subtypes: origin"}, "need 'profile: paper'"),
         ({"task": "subtypes: patterns", "study": "profile: paper"}, "no column 'patterns'"),
         ({"task": "training: {epochs: 0}"}, "epochs"),

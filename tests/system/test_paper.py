@@ -164,7 +164,7 @@ def test_the_mix_to_reread_is_blind_and_its_key_is_right(out):
 
 def test_the_report_says_what_ran_and_on_which_bytes(study, run):
     page = run.report.read_text()
-    slide = next(each for each in run.result.inputs if each.kind == "slide")
+    files = {each.kind: each for each in run.result.inputs}
 
     for words in (
         "a second cancer (1)",
@@ -175,7 +175,8 @@ def test_the_report_says_what_ran_and_on_which_bytes(study, run):
         assert words in page
     for path in (study, study.with_name("slides.csv"), study.with_name("regions.csv")):
         assert hashlib.sha256(path.read_bytes()).hexdigest() in page
-    assert slide.sha256 == hashlib.sha256((study.parent / slide.name).read_bytes()).hexdigest()
+    for each in map(files.get, ("slide", "annotation", "mask")):
+        assert each.sha256 == hashlib.sha256((study.parent / each.name).read_bytes()).hexdigest()
     assert hashlib.sha256((run.report.parent / "store" / run.result.models[0].weights).read_bytes()).hexdigest() in page
 
 

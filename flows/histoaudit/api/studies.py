@@ -1,16 +1,18 @@
 """Runs a study from its file to its report."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import file_sha256, make_output_folder, require_file, write_atomically
+from histoaudit.core.nuclei import Expectation
 from histoaudit.core.paper import PAPER_FOLDER
 from histoaudit.core.progress import Monitor
+from histoaudit.core.provenance import InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import Audit
 from histoaudit.core.settings import Settings, load_settings
@@ -69,6 +71,7 @@ def run_study(
 
         expectations = stage_expectations(store, study)
         weights: dict[str, str] = {model.name: stage_weights(store, model, study.path) for model in study.spec.models}
+        study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations)))
         plan_key = put_plan(store, study, weights, expectations)
         with connect(settings) as client:
             session = Session(store, client, monitor or Monitor())
@@ -76,6 +79,18 @@ def run_study(
     _write_results(store, folder, record.files)
     result = store.get_json(record.files[AUDIT_FILE], StudyResult)
     return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
+
+
+def _feature_digests(store: Store, study: "Study", expectations: Mapping[str, Expectation]) -> Iterator[InputDigest]:
+    from histoaudit.study.cohort import FILE_COLUMN, users_column
+
+    for key in sorted({each.source.segmenter for each in expectations.values()} - {""}):
+        yield InputDigest(kind="segmenter", name="The segmenter's weights", sha256=store.digest_in(key))
+    for column in study.slides.columns[study.slides.columns.str.startswith(FILE_COLUMN)]:
+        typed = study.slides[users_column(column.removeprefix(FILE_COLUMN))]
+        for path, name in dict(zip(study.slides[column], typed, strict=True)).items():
+            if path:
+                yield InputDigest(kind="mask", name=name, sha256=file_sha256(Path(path)))
 
 
 def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None:

@@ -70,7 +70,7 @@ def _task(data: TaskData, folds: list[TrainedFold]) -> str:
 
 def _batches(recipes: dict[str, TrainingRecipe]) -> str:
     def text(recipe: TrainingRecipe) -> str:
-        return f"in batches of {recipe.batch_size}, validating every {recipe.validate_every_batches} and each epoch"
+        return f"in batches of {recipe.batch_size}, validating every {recipe.validate_every_batches} batches and epoch"
 
     usual = next(iter(recipes.values()))
     others = [
@@ -92,8 +92,8 @@ def _statistics(result: StudyResult) -> str:
         "Their intervals come from leaving out one patient at a time."
         if repeated
         else "Intervals come from leaving out one patient at a time.",
-        f"For each patient and label, edits used a seeded sample of up to {sampling.masking_tiles} tiles, and Guided "
-        f"Grad-CAM up to {min(sampling.saliency_tiles, sampling.masking_tiles)}.",
+        f"For each patient and label, edits used seeded samples of tiles: at most {sampling.masking_tiles}, and Guided "
+        f"Grad-CAM at most {min(sampling.saliency_tiles, sampling.masking_tiles)}.",
         *_features(result),
     ]
     if result.paper:

@@ -87,10 +87,10 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequ
 
 def _input_hashes(inputs: Sequence[InputDigest]) -> Iterator[tuple[str, str]]:
     """Each table by itself. Slides are many, so they share the hash of their sorted hashes, one a line."""
-    yield from ((each.name, each.sha256) for each in inputs if each.kind in ("study", "table"))
-    for kind in ("slide", "annotation"):
+    yield from ((each.name, each.sha256) for each in inputs if each.kind in ("study", "table", "segmenter"))
+    for kind in ("slide", "annotation", "mask"):
         if digests := sorted(f"{each.sha256}\n" for each in inputs if each.kind == kind):
-            yield f"All {len(digests)} {kind}s", hashlib.sha256("".join(digests).encode()).hexdigest()
+            yield f"All {len(digests)} {kind} files", hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def _percent(interval: Interval) -> str:

@@ -1,6 +1,7 @@
 """The equivalents of the paper's figures."""
 
 import io
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -80,7 +81,7 @@ def design(tasks: Sequence[tuple[PaperClaim, Split, SlideMap]]) -> Figured:
             labels = slide.tiles["label"].to_numpy(float)
             slide.show(
                 above,
-                f"{claim.task}\n{claim.positive} (orange) against {claim.negative} (blue)",
+                f"{claim.task}\n" + textwrap.fill(f"{claim.positive} (orange) against {claim.negative} (blue)", 44),
                 np.where(labels < 0, np.nan, labels),
                 0.6,
             )
@@ -169,9 +170,8 @@ def confident_tiles(task: PaperTask, tiles: Sequence[TileExhibit], data: pd.Data
                 axes.imshow(picture(tile))
                 axes.set(xticks=[], yticks=[], frame_on=False)
         for axes, tile in zip(panels[0], tiles, strict=True):
-            axes.set_title(
-                f"{task.claim.positive if tile.is_positive else task.claim.negative}\nscore {tile.probability:.3f}"
-            )
+            name = task.claim.positive if tile.is_positive else task.claim.negative
+            axes.set_title(f"{textwrap.fill(name, 20, max_lines=2)}\nscore {tile.probability:.3f}")
 
     caption = (
         f"The held-out tiles of each class that {network_name(task.featured_model)} is surest of, one a patient; their "

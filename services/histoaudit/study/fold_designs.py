@@ -49,7 +49,7 @@ class FoldSpec(Schema):
         internal = slides["cohort"] == INTERNAL
         check_own_folds(slides[internal], slides[~internal], self.columns)
         for column, values in self.always_train.items():
-            matches(slides[internal], column, values)
+            matches(slides[internal], column, values, must_occur=True)
         if self.whole:
             column_of(slides, self.whole)
 
