@@ -14,7 +14,7 @@ from histoaudit.api import InputError, tile_slides
 from histoaudit.imaging import macenko
 from histoaudit.imaging.slides import open_slide
 from histoaudit.phantom.files import write_svs
-from histoaudit.study.imagescope import read_imagescope
+from histoaudit.study.annotations import read_outlines
 from tests.support.cohorts import phantom_pixels
 from tests.support.needs import histoaudit, shared
 
@@ -131,7 +131,7 @@ def test_labels_follow_a_real_outline(tmp_path):
 
     (tiled,) = tile_slides([shared("slides/CMU-1-Small-Region.svs")], tmp_path, size_px=128, annotation=outline)
 
-    area = read_imagescope(outline).areas["Layer 1"]
+    area = read_outlines(outline).areas["Layer 1"]
     table = pd.read_parquet(tiled.table)
     covered = [
         area.intersection(shapely.box(row.x, row.y, row.x + 128, row.y + 128)).area / 128**2

@@ -103,8 +103,8 @@ def test_files_that_qupath_and_imagescope_wrote_are_read():
 @pytest.mark.parametrize(
     ("document", "cause"),
     [
-        ("[{", "is not HoVer-Net's JSON"),
-        ("[" * 100_000, "is not HoVer-Net's JSON"),
+        ("[{", "or HoVer-Net's JSON"),
+        ("[" * 100_000, "or HoVer-Net's JSON"),
         ({"cells": []}, "holds neither"),
         ({"nuc": {"1": {"centroid": [1, 2]}}}, "holds neither"),
         ([feature({"type": "Polygon", "coordinates": "x"})], "malformed"),

@@ -5,20 +5,16 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histoaudit.core.errors import InputError
 from histoaudit.phantom.files import write_imagescope
+from histoaudit.study.annotations import read_outlines
 from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
-from histoaudit.study.imagescope import read_imagescope
 from histoaudit.study.labels import SlideTiles
 from histoaudit.study.outlines import Outlines, tile_boxes
 from histoaudit.study.spec import TaskSpec
+from tests.support.drawings import square
 from tests.support.needs import shared
 
 ROW_OF_TILES = tile_boxes(np.arange(5) * 10, np.zeros(5), 10)
-
-
-def square(x, y, side):
-    return np.array([[x, y], [x + side, y], [x + side, y + side], [x, y + side]], float)
 
 
 @pytest.mark.parametrize(
@@ -32,28 +28,16 @@ def square(x, y, side):
     ],
 )
 def test_areas_match_imagescopes_own(name, outline_class, area_px):
-    outlines = read_imagescope(shared(f"annotations/imagescope/{name}"))
+    outlines = read_outlines(shared(f"annotations/imagescope/{name}"))
     assert outlines.areas[outline_class].area == pytest.approx(area_px, rel=1e-4)
 
 
 def test_ellipses_are_not_read_as_polygons_and_algorithm_layers_not_at_all():
-    ellipses = read_imagescope(shared("annotations/imagescope/ellipses_excerpt.xml"))
-    layers = read_imagescope(shared("annotations/imagescope/holes_four_layers.xml"))
+    ellipses = read_outlines(shared("annotations/imagescope/ellipses_excerpt.xml"))
+    layers = read_outlines(shared("annotations/imagescope/holes_four_layers.xml"))
 
     assert ellipses.areas["Mitosis"].area == pytest.approx(1550.4 + 1121.5, rel=1e-3)
     assert list(layers.areas) == ["Layer 39256", "Layer 39963"]
-
-
-@pytest.mark.parametrize("name", ["halo/holes.annotations", "asap/tumor_036_cut.xml", "qupath/old_polyline.json"])
-def test_other_tools_files_are_never_read_as_empty(name):
-    with pytest.raises(InputError, match="not ImageScope"):
-        read_imagescope(shared(f"annotations/{name}"))
-
-
-def test_entities_are_never_expanded(tmp_path):
-    (tmp_path / "a.xml").write_text('<!DOCTYPE a [<!ENTITY e "x">]><Annotations>&e;</Annotations>')
-    with pytest.raises(InputError, match="entities"):
-        read_imagescope(tmp_path / "a.xml")
 
 
 def test_a_hole_is_removed_an_island_in_it_stays_and_a_bow_tie_is_repaired(tmp_path):
@@ -62,7 +46,7 @@ def test_a_hole_is_removed_an_island_in_it_stays_and_a_bow_tie_is_repaired(tmp_p
         tmp_path / "a.xml", {"Tumor": ([square(0, 0, 100), square(40, 40, 10), bow_tie], [square(20, 20, 50)])}, 0.5
     )
 
-    outlines = read_imagescope(tmp_path / "a.xml")
+    outlines = read_outlines(tmp_path / "a.xml")
 
     assert (outlines.areas["Tumor"].area, outlines.repaired) == (100**2 - 50**2 + 10**2 + 200, 1)
 

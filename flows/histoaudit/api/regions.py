@@ -60,14 +60,16 @@ def propose_regions(
 
     Writes `out/regions.csv`, and a GeoJSON file and a picture for each slide. `size_px` and `mpp` are the study's.
     """
-    from histoaudit.study.imagescope import read_imagescope
+    from histoaudit.study.study_outlines import outlines_of_slide
 
     fields = {"count": count, "side_um": side_um, "size_px": size_px, "mpp": mpp, "seed": seed}
     options, folder, monitor = validate(_Options, fields, "The options"), Path(out), monitor or Monitor()
     if (folder / TABLE_FILE).exists():  # it may hold a lab's results, and the pictures may have been cut by
         raise InputError(f"{folder / TABLE_FILE}: exists already. Choose another folder, or remove it.", "bad_output")
     table = slides_from(read_table(Path(slides).absolute(), (*SLIDE_COLUMNS, "annotation")))
-    outlines = {path: read_imagescope(Path(path)) for path in table["annotation"].unique() if path}
+    outlines = {
+        path: outlines_of_slide(path, slide) for slide, path in table[["path", "annotation"]].to_numpy() if path
+    }
     within = _outline_class(within, list(outlines.values()), slides)
     make_output_folder(folder)
     monitor.begin(STEP, len(table))

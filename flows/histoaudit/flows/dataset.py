@@ -25,6 +25,11 @@ from histoaudit.study.sampling import at_most_per_slide, sample_rank
 from histoaudit.study.spec import TaskSpec
 from histoaudit.study.text import folded, listed
 
+BACKGROUND = "background"
+ON_GLASS = "Slides whose outlines all miss the tissue, taken as not annotated"
+NO_WHOLE_TILE = "Slides whose positive outlines hold no whole tile"
+MAX_SLIDES_NAMED = 100
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -76,10 +81,17 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
     }
     regions = {} if study.regions is None else dict(list(study.regions.groupby("path")))
     parts, empty_regions = [], 0
+    listed_slides: dict[str, list[str]] = defaultdict(list)
     counts: Counter[tuple[str, str, str]] = Counter()
     for slide in cohort.slides:
         view = _view(study, slide, regions.get(slide.row["path"]))
+        if view.outlines and view.outlines.lie_on_glass(view.boxes, (slide.grid["status"] != BACKGROUND).to_numpy()):
+            # Probably shifted, so the tumour would count as outside them.
+            view = replace(view, outlines=None)
+            listed_slides[ON_GLASS].append(slide.row["slide"])
         labels = view.labels(task)
+        if _loses_its_lesion(view, task, labels[slide.grid["status"] == KEPT]):
+            listed_slides[NO_WHOLE_TILE].append(slide.row["slide"])
         site = slide.row.get(users_column("site"), "")
         counts.update(
             (site, label_names[label], status)
@@ -101,13 +113,19 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
             TileCount(site=s, label=label, status=status, tiles=n) for (s, label, status), n in sorted(counts.items())
         ],
         slides_without_labelled_tiles=sorted({slide.row["slide"] for slide in cohort.slides} - set(labelled["slide"])),
-        notes=_notes(study, task, empty_regions, dealt),
+        notes=_notes(study, task, empty_regions, dealt)
+        + [f"{what}: {listed(names, MAX_SLIDES_NAMED)}." for what, names in listed_slides.items()],
         filters=list(study.filtered),
         split=dealt.summary,
         training_tiles_per_slide=task.training.tiles_per_slide,
     )
     held_out, missing = _held_out(tiles, dealt.folds), _missing_patients(study, task, labelled)
     return Dataset(name, task, classes, held_out, _labelled(tiles), dealt.folds, missing, summary, study.spec.seed)
+
+
+def _loses_its_lesion(view: SlideTiles, task: TaskSpec, kept_labels: np.ndarray) -> bool:
+    is_drawn = task.label.source == "annotation" and view.outlines and view.outlines.find(str(task.label.positive))
+    return bool(is_drawn) and POSITIVE not in kept_labels
 
 
 def _labelled(tiles: pd.DataFrame) -> pd.DataFrame:
@@ -213,20 +231,15 @@ def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> d
 def _notes(study: Study, task: TaskSpec, empty_regions: int, dealt: Dealt) -> list[str]:
     counted: dict[str, int] = defaultdict(int, {"Regions that hold no whole tile": empty_regions})
     counted["Other slides of patients with a microdissected slide, left out"] = len(dealt.unused_slides)
-    notes = []
+    notes = list(study.notes)
     if task.label.source == "regions" and study.regions is not None:
         counted["Regions of slides that are not in the slide table"] = (
             ~study.regions["path"].isin(study.slides["path"])
         ).sum()
     if task.within or task.label.source == "annotation":
-        counted["Self-crossing outlines that were repaired"] = sum(each.repaired for each in study.outlines.values())
         counted["Slides without an annotation, left out"] = (study.slides["annotation"] == "").sum()
     if task.label.source == "annotation":
-        named = {
-            folded(name)
-            for name in (task.label.positive, task.label.negative, task.within, *task.test_sets.values())
-            if name
-        }
+        named = set(map(folded, task.outline_classes))
         if others := sorted(
             {name for each in study.outlines.values() for name in each.areas if folded(name) not in named}
         ):

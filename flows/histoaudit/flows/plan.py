@@ -22,12 +22,13 @@ class Plan(Schema):
     slides: str
     regions: str | None
     outlines: str
-    repairs_by_annotation: dict[str, int]
+    annotations: list[str]  # also those without an outline
     initial_weights: dict[str, str]  # by model
     expectations: dict[str, Expectation]  # by task
     planted: Mark | None
     filtered: tuple[FilterStep, ...]
     inputs: tuple[InputDigest, ...]
+    notes: tuple[str, ...]
 
 
 def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expectations: dict[str, Expectation]) -> str:
@@ -38,18 +39,19 @@ def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expect
         slides=put_table(store, study.slides, "slides"),
         regions=None if study.regions is None else put_table(store, study.regions, "regions"),
         outlines=put_table(store, pd.DataFrame(areas, columns=["annotation", "name", "wkb"]), "outlines"),
-        repairs_by_annotation={path: drawn.repaired for path, drawn in study.outlines.items()},
+        annotations=list(study.outlines),
         initial_weights=initial_weights,
         expectations=expectations,
         planted=study.planted,
         filtered=study.filtered,
         inputs=study.inputs,
+        notes=study.notes,
     )
     return store.put_json(plan)
 
 
 def study_of(store: Store, plan: Plan) -> Study:
-    areas: dict[str, dict[str, shapely.geometry.base.BaseGeometry]] = {path: {} for path in plan.repairs_by_annotation}
+    areas: dict[str, dict[str, shapely.geometry.base.BaseGeometry]] = {path: {} for path in plan.annotations}
     for path, name, wkb in get_table(store, plan.outlines, "outlines").itertuples(index=False):
         areas[path][name] = shapely.from_wkb(wkb)
     return Study(
@@ -57,8 +59,9 @@ def study_of(store: Store, plan: Plan) -> Study:
         plan.spec,
         get_table(store, plan.slides, "slides"),
         get_table(store, plan.regions, "regions") if plan.regions else None,
-        {path: Outlines(areas[path], repaired) for path, repaired in plan.repairs_by_annotation.items()},
+        {path: Outlines(drawn) for path, drawn in areas.items()},
         plan.planted,
         plan.filtered,
         plan.inputs,
+        plan.notes,
     )

@@ -3,6 +3,10 @@
 import re
 
 BARCODE = re.compile(r"(?P<patient>TCGA[-.](?P<site>[0-9A-Z]{2})[-.][0-9A-Z]{4})([-.].*)?", re.IGNORECASE)
+PATIENT = re.compile(r"TCGA[-.][0-9A-Z]{2}[-.][0-9A-Z]{4}", re.IGNORECASE)
+SAMPLE = re.compile(PATIENT.pattern + r"[-.]\d\d", re.IGNORECASE)
+SLIDE = re.compile(SAMPLE.pattern + r"[A-Z][-.]\d\d[-.](DX|TS|BS|MS)[0-9A-Z]+", re.IGNORECASE)
+LEVELS = ("patient", "sample", "slide")
 
 
 def patient_of(identifier: str) -> str:
@@ -12,3 +16,14 @@ def patient_of(identifier: str) -> str:
 
 def site_of(identifier: str) -> str:
     return found["site"].upper() if (found := BARCODE.fullmatch(identifier)) else ""
+
+
+def level_of(identifier: str) -> int:
+    """1 for a patient's barcode, 2 for a sample's or an aliquot's, 3 for a slide's, and 0 for anything else."""
+    return 3 if SLIDE.match(identifier) else 2 if SAMPLE.match(identifier) else int(bool(BARCODE.fullmatch(identifier)))
+
+
+def barcode_at(identifier: str, level: int) -> str:
+    """Cut to a level that it has. A sample is its two digits: slides and assays come from different vials of it."""
+    found = (PATIENT, SAMPLE, SLIDE)[level - 1].match(identifier)
+    return (found[0] if found else identifier).upper().replace(".", "-")

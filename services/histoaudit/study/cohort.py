@@ -11,7 +11,7 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.results import INTERNAL
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.columns import cohorts_in, patients_in
-from histoaudit.study.tables import Table, first_line
+from histoaudit.study.tables import Table
 from histoaudit.study.text import column_key
 
 SLIDE_COLUMNS = ("slide", "patient")
@@ -42,8 +42,9 @@ def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
         }
     ).join(rows_to_filter(table))
     if (repeated := slides["path"].duplicated()).any():
-        line = first_line(repeated)
-        raise table.error(line, f"lists '{slides['slide'][line]}' a second time. Remove one row.", "repeated_slide")
+        raise table.refusal(
+            repeated, lambda line: f"lists '{slides['slide'][line]}' a second time. Remove one row.", "repeated_slide"
+        )
     if not (slides["cohort"] == INTERNAL).any():
         raise InputError(
             f"{table.source}: no slide is internal, so there is nothing to train on. Leave 'cohort' empty, or "
@@ -73,7 +74,7 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     for name in REGION_COLUMNS[1:]:
         regions[name] = _pixels(table, name)
     if (empty := (regions["width"] <= 0) | (regions["height"] <= 0)).any():
-        raise table.error(first_line(empty), "'width' and 'height' must be above 0.", "empty_region")
+        raise table.refusal(empty, lambda _: "'width' and 'height' must be above 0.", "empty_region")
     if not regions["path"].isin(slides["path"]).any():
         raise InputError(
             f"{table.source}: none of its slides, such as '{typed.iloc[0]}', is in the slide table. Give the same "
@@ -86,7 +87,7 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
 def _mask_files(table: Table, name: str, internal: "pd.Series[bool]") -> "pd.Series[str]":
     """Only internal slides are masked. All of them must be, or which have a mask might go with the label."""
     if (blank := internal & (table.column(name) == "")).any():
-        raise table.error(first_line(blank), f"'{name}' is empty. Every internal slide needs its file.", "empty_cell")
+        raise table.refusal(blank, lambda _: f"'{name}' is empty. Every internal slide needs its file.", "empty_cell")
     return existing_files(table, name).where(internal, "")
 
 
@@ -99,9 +100,10 @@ def _pixels(table: Table, name: str) -> "pd.Series[float]":
     # 12.320 is a decimal only if the column has others that could not be thousands.
     grouped = typed.str.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}")
     if (unclear := values.isna() | (grouped & (not typed[~grouped].str.contains("[.,]").any()))).any():
-        line = first_line(unclear)
-        raise table.error(
-            line, f"'{name}' is '{typed[line]}'. Write a number of pixels, with no thousands separator.", "not_a_number"
+        raise table.refusal(
+            unclear,
+            lambda line: f"'{name}' is '{typed[line]}'. Write a number of pixels, with no thousands separator.",
+            "not_a_number",
         )
     return values
 
@@ -109,14 +111,11 @@ def _pixels(table: Table, name: str) -> "pd.Series[float]":
 def existing_files(table: Table, name: str) -> "pd.Series[str]":
     typed = table.optional(name)
     if (remote := typed.str.contains("://", regex=False)).any():
-        raise table.error(first_line(remote), f"'{name}' must be a local file. Download it first.", "remote_file")
+        raise table.refusal(remote, lambda _: f"'{name}' must be a local file. Download it first.", "remote_file")
     paths = typed.map(lambda text: str(locate(text, table.source)) if text else "")
     absent = paths.map(lambda path: bool(path) and not os.path.isfile(path))  # noqa: PTH113
     if absent.any():
-        others = f" {absent.sum() - 1} more are missing too." if absent.sum() > 1 else ""
-        raise table.error(
-            first_line(absent),
-            f"no such file: {paths[first_line(absent)]}. Paths are relative to this table.{others}",
-            "missing_file",
+        raise table.refusal(
+            absent, lambda line: f"no such file: {paths[line]}. Paths are relative to this table.", "missing_file"
         )
     return paths

@@ -38,8 +38,9 @@ def patients_in(table: Table, name: str) -> pd.Series:
     """Two spellings of one patient, or one placeholder for several, would each corrupt the statistics."""
     patients = mapped(table.filled(name), patient_of)
     if (unknown := mapped(patients, is_unknown)).any():
-        line = first_line(unknown)
-        raise table.error(line, f"'{patients[line]}' names no patient. Give each row's patient.", "empty_cell")
+        raise table.refusal(
+            unknown, lambda line: f"'{patients[line]}' names no patient. Give each row's patient.", "empty_cell"
+        )
     spellings: dict[str, str] = {}
     for patient in patients.unique():
         if (other := spellings.setdefault(folded(patient), patient)) != patient:
@@ -55,9 +56,8 @@ def patients_in(table: Table, name: str) -> pd.Series:
 def cohorts_in(table: Table, name: str, patients: pd.Series) -> pd.Series:
     typed = table.optional(name)
     if (unclear := mapped(typed, lambda text: bool(text) and is_unknown(text))).any():
-        line = first_line(unclear)
-        message = f"'{name}' is '{typed[line]}'. Write '{INTERNAL}' or the name of an external cohort."
-        raise table.error(line, message, "ambiguous_cohort")
+        remedy = f"Write '{INTERNAL}' or the name of an external cohort."
+        raise table.refusal(unclear, lambda line: f"'{name}' is '{typed[line]}'. {remedy}", "ambiguous_cohort")
     cohorts = mapped(unify_spelling(typed), lambda text: INTERNAL if folded(text) in ("", INTERNAL) else text)
     if (moved := cohorts != cohorts.groupby(patients).transform("first")).any():
         patient = patients[first_line(moved)]

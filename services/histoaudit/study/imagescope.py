@@ -1,22 +1,17 @@
 """Reads Aperio ImageScope annotation XML."""
 
 import re
-from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
 import numpy as np
 import shapely
-from defusedxml import DefusedXmlException, ElementTree
+from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import require_file
-from histoaudit.study.outlines import Outlines
-from histoaudit.study.text import folded
+from histoaudit.study.drawings import MAX_COORDINATE_PX, Drawing, bad_file, made_valid, without_holes
 
-MAX_XML_BYTES = 64 << 20
-MAX_COORDINATE_PX = 1e8
 ALGORITHM_LAYER = "3"  # repeats an outline without its holes
 FREEHAND, RECTANGLE, ELLIPSE = "0", "1", "2"
 SHAPES_WITHOUT_AREA = ("3", "4", "5")  # arrow, ruler, counter
@@ -24,60 +19,42 @@ ELLIPSE_VERTICES = 256
 DEFAULT_LAYER_NAME = re.compile(r"(Layer \d+)?")
 
 
-def read_imagescope(path: Path) -> Outlines:
-    parts: dict[str, list[BaseGeometry]] = defaultdict(list)
-    shapes, repaired = named_shapes(path)
-    for name, shape in shapes:
-        parts[name].append(shape)
-    return Outlines({name: shapely.union_all(shapes) for name, shapes in parts.items()}, repaired)
-
-
-def named_shapes(path: Path) -> tuple[list[tuple[str, BaseGeometry]], int]:
-    """Each outline with its class and without its holes, and how many had to be repaired."""
-    shapes = []
-    spellings: dict[str, str] = {}
-    repaired = 0
-    for layer in _layers(path):
-        outlines: list[tuple[str, BaseGeometry]] = []
-        holes: list[BaseGeometry] = []
-        for region in layer.iterfind("Regions/Region"):
-            if (shape := _shape(path, region)) is None:
-                continue
-            if not shape.is_valid:
-                shape = shapely.make_valid(shape, method="structure", keep_collapsed=False)
-                repaired += 1
-            if region.get("NegativeROA", "0").strip().lower() in ("1", "true"):
-                holes.append(shape)
-            elif not shape.is_empty:
-                outlines.append((_class_name(layer, region), shape))
-        if holes and not outlines:
-            raise InputError(
-                f"{path}: layer {layer.get('Id')} has negative regions but no outline to take them from. "
-                "Draw them in the layer of the outline.",
-                "bad_annotation",
-            )
-        tree = shapely.STRtree(holes)
-        shapes += [(spellings.setdefault(folded(name), name), _without_holes(shape, tree)) for name, shape in outlines]
-    return shapes, repaired
-
-
-def _layers(path: Path) -> list[Element]:
-    require_file(path, MAX_XML_BYTES)
-    try:
-        root = ElementTree.parse(path).getroot()
-    except DefusedXmlException:
-        raise InputError(f"{path}: declares XML entities, which are refused. Remove them.", "bad_annotation") from None
-    except (ParseError, ValueError, LookupError, OSError) as error:
-        raise InputError(f"{path}: is not ImageScope XML ({error}). Export it again.", "bad_annotation") from None
-    # HALO shares the root tag, and would otherwise read as a slide without outlines.
-    tool = "HALO" if root is not None and root.find(".//V") is not None else "another tool"
-    if root is None or root.tag != "Annotations" or tool == "HALO" or any(c.tag != "Annotation" for c in root):
-        raise InputError(f"{path}: is from {tool}, not ImageScope. Export it as ImageScope XML.", "bad_annotation")
+def imagescope_drawing(path: Path, root: Element) -> Drawing:
     layers = [layer for layer in root if layer.get("Type") != ALGORITHM_LAYER]
-    drawn = sum(len(layer.findall("Regions/Region")) for layer in layers)
-    if not drawn and root.find(".//Region") is not None:
-        raise InputError(f"{path}: has regions, but none in a drawn layer. Export the drawn layers.", "bad_annotation")
-    return layers
+    regions = [(number, region) for number, layer in enumerate(layers) for region in layer.iterfind("Regions/Region")]
+    if not regions and root.find(".//Region") is not None:
+        raise bad_file(path, "has regions, but none in a drawn layer. Export the drawn layers.")
+    drawn = [(number, region, shape) for number, region in regions if (shape := _shape(path, region)) is not None]
+    areas, repaired = made_valid(path, [shape for _, _, shape in drawn])
+    layer_of = np.array([number for number, _, _ in drawn], int)
+    is_hole = np.array(
+        [region.get("NegativeROA", "0").strip().lower() in ("1", "true") for _, region, _ in drawn], bool
+    )
+    for number in np.unique(layer_of[is_hole]):
+        if not (outlines := (layer_of == number) & ~is_hole).any():
+            raise bad_file(
+                path,
+                f"layer {layers[number].get('Id')} has negative regions but no outline to take them from. "
+                "Draw them in the layer of the outline.",
+            )
+        areas[outlines] = without_holes(areas[outlines], areas[(layer_of == number) & is_hole])
+    names = [
+        _class_name(layers[number], region)
+        for (number, region, _), hole in zip(drawn, is_hole, strict=True)
+        if not hole
+    ]
+    return Drawing(areas[~is_hole], names, repaired, len(regions) - len(drawn))
+
+
+def points_of(path: Path, vertices: Iterable[Element], shape_name: str) -> NDArray[np.float64]:
+    """Both ImageScope and ASAP write decimal commas in some countries."""
+    try:
+        points = np.array([float(vertex.attrib[axis].replace(",", ".")) for vertex in vertices for axis in "XY"])
+    except (KeyError, ValueError):
+        points = np.array([np.nan])
+    if not (np.abs(points) <= MAX_COORDINATE_PX).all():
+        raise bad_file(path, f"{shape_name} has a vertex that is not a number of pixels. Draw it again.")
+    return points.reshape(-1, 2)
 
 
 def _class_name(layer: Element, region: Element) -> str:
@@ -93,29 +70,15 @@ def _class_name(layer: Element, region: Element) -> str:
 
 
 def _shape(path: Path, region: Element) -> BaseGeometry | None:
-    kind = region.get("Type", FREEHAND)
+    kind, name = region.get("Type", FREEHAND), f"region {region.get('Id')}"
     if kind in SHAPES_WITHOUT_AREA:
         return None
-    try:
-        points = np.array(
-            [[float(vertex.attrib[axis].replace(",", ".")) for axis in "XY"] for vertex in region.iter("Vertex")]
-        )
-    except (KeyError, ValueError):
-        points = np.array([np.nan])
-    if kind not in (FREEHAND, RECTANGLE, ELLIPSE) or not (np.abs(points) <= MAX_COORDINATE_PX).all():
-        raise InputError(
-            f"{path}: region {region.get('Id')} has an unknown type or a vertex that is not a number. Draw it again.",
-            "bad_annotation",
-        )
+    if kind not in (FREEHAND, RECTANGLE, ELLIPSE):
+        raise bad_file(path, f"{name} has the unknown type '{kind}'. Draw it again.")
+    points = points_of(path, region.iter("Vertex"), name)
     if kind == ELLIPSE and len(points) == 2:
         angles = np.linspace(0, 2 * np.pi, ELLIPSE_VERTICES, endpoint=False)
         return shapely.Polygon(points.mean(axis=0) + np.c_[np.cos(angles), np.sin(angles)] * np.ptp(points, axis=0) / 2)
     if kind == RECTANGLE and len(points) == 2:
         return shapely.MultiPoint(points).envelope
     return shapely.Polygon(points) if len(points) >= 3 else None
-
-
-def _without_holes(shape: BaseGeometry, holes: shapely.STRtree) -> BaseGeometry:
-    """An outline drawn inside a hole is an island, and stays."""
-    cutting = [hole for hole in holes.geometries[holes.query(shape)] if not hole.contains_properly(shape)]
-    return shape.difference(shapely.union_all(cutting)) if cutting else shape

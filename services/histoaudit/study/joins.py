@@ -10,6 +10,15 @@ from histoaudit.study.tables import Source, open_table
 from histoaudit.study.text import folded, is_unknown, listed
 
 
+def agreed_values(keys: pd.Series, values: pd.Series) -> tuple[dict[str, str], set[str]]:
+    """Each key's value, and the keys whose rows disagree. A placeholder disagrees with nothing."""
+    rows = pd.DataFrame({"key": keys.astype(str), "value": unify_spelling(values).astype(str)}).drop_duplicates()
+    unknown = rows["value"].map(is_unknown)
+    rows = rows[~unknown | (unknown.groupby(rows["key"]).transform("all") & ~rows["key"].duplicated())]
+    agreed = rows.drop_duplicates("key", keep=False)
+    return dict(zip(agreed["key"], agreed["value"], strict=True)), set(rows["key"]) - set(agreed["key"])
+
+
 class Clinical:
     """A second table, with one value per patient in each column that is used."""
 
@@ -20,15 +29,11 @@ class Clinical:
 
     def values(self, name: str, patients: pd.Series, for_all: bool = False) -> pd.Series:
         """Empty for a patient who is not in the table, or whose rows there disagree."""
-        typed = unify_spelling(self.table.column(name))
-        rows = pd.DataFrame({"key": self._keys.astype(str), "value": typed.astype(str)}).drop_duplicates()
-        rows = rows[~rows["value"].map(is_unknown) | ~rows["key"].duplicated(keep=False)]
-        agreed = rows.drop_duplicates("key", keep=False)
-        if disputed := rows["key"].nunique() - len(agreed):
+        by_key, disputed = agreed_values(self._keys, self.table.column(name))
+        if disputed:
             self.notes.append(
-                f"Patients whose rows of the joined table disagree on '{name}', taken as missing: {disputed}."
+                f"Patients whose rows of the joined table disagree on '{name}', taken as missing: {len(disputed)}."
             )
-        by_key = dict(zip(agreed["key"], agreed["value"], strict=True))
         if for_all and (absent := [patient for patient in patients.unique() if folded(patient) not in by_key]):
             raise InputError(
                 f"{self.table.source}: has no single '{name}' for {listed(absent, 3)}. Give each patient's.",

@@ -1,8 +1,9 @@
 """Reads a study and everything it names, and refuses it before any long work if it cannot run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
@@ -23,12 +24,26 @@ from histoaudit.study.cohort import (
     users_column,
 )
 from histoaudit.study.filters import apply_filters, column_of
-from histoaudit.study.imagescope import read_imagescope
 from histoaudit.study.outlines import Outlines
+from histoaudit.study.problems import Problems, RowsError
 from histoaudit.study.profiles import settled, settled_models
 from histoaudit.study.spec import StudySpec, TaskSpec, read_study_file
+from histoaudit.study.study_joins import joined
+from histoaudit.study.study_outlines import note_unmapped, outline_notes, read_annotations
 from histoaudit.study.tables import Table, read_table
 from histoaudit.study.text import column_key, listed
+
+MAX_ATTEMPTS = 100
+CAUSED_BY_LOST_ROWS = (
+    "one_class",
+    "unknown_class",
+    "no_internal_cohort",
+    "empty_join",
+    "unknown_value",
+    "unknown_cohort",
+)
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,7 @@ class Study:
     planted: Mark | None = None
     filtered: tuple[FilterStep, ...] = ()
     inputs: tuple[InputDigest, ...] = ()
+    notes: tuple[str, ...] = ()  # what joins lost, and what was made of the outlines
 
     def for_task(self, task: TaskSpec) -> "Study":
         """The slides that the task's own filters keep, and what those cost."""
@@ -49,35 +65,81 @@ class Study:
 
 
 def load_study(path: Path) -> Study:
-    spec = read_study_file(path)
-    table, filtered = _filtered(read_table(locate(spec.slides, path), SLIDE_COLUMNS), spec, path)
-    tables = {"slides": table}
-    slides, regions = slides_from(tables["slides"], _mask_columns(path, spec, tables["slides"])), None
+    problems = Problems()
+    study = inspect_study(path, problems)
+    problems.raise_any()
+    assert study is not None
+    return replace(study, inputs=tuple(_digests(study)))
+
+
+def inspect_study(path: Path, problems: Problems) -> Study | None:
+    """As much of the study as can be read: without the rows, annotations and tasks that have problems."""
+    with problems.noted():
+        return _inspect(path, read_study_file(path), problems)
+    return None
+
+
+def _inspect(path: Path, spec: StudySpec, problems: Problems) -> Study | None:
+    table, notes = read_table(locate(spec.slides, path), SLIDE_COLUMNS), []
+    for join in spec.join:
+        table, joined_notes = joined(table, locate(join.table, path), join)
+        notes += joined_notes
+    mask_columns = _mask_columns(path, spec, table, problems)
+
+    def read_slides(rows: Table) -> tuple[Table, pd.DataFrame, list[FilterStep]]:
+        kept, steps = _filtered(rows, spec, path)
+        return kept, slides_from(kept, mask_columns), steps
+
+    if (read := _without_bad_rows(table, read_slides, problems)) is None:
+        return None
+    table, slides, filtered = read
+    tables, regions, outlines = {"slides": table}, None, {}
     if spec.regions:
         tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
-        regions = regions_from(tables["regions"], slides)
-    outlines = {}
-    if any(task.within or task.test_sets or task.label.source == "annotation" for task in spec.tasks.values()):
-        tables["slides"].column("annotation")
-        outlines = {name: read_imagescope(Path(name)) for name in slides["annotation"].unique() if name}
-    study = Study(path, spec, slides, regions, outlines)
-    tasks: dict[str, TaskSpec] = {}
-    for name, task in spec.tasks.items():
+        regions = _without_bad_rows(tables["regions"], lambda rows: regions_from(rows, slides), problems)
+    if drawn := [name for task in spec.tasks.values() for name in task.outline_classes]:
+        table.column("annotation")
+        outlines = read_annotations(slides, spec.annotations, problems)
+    study = Study(path, spec, slides, regions, outlines, None, tuple(filtered), (), (*notes, *outline_notes(outlines)))
+    tasks = _tasks(study, tables, problems)
+    note_unmapped(outlines, drawn, spec.annotations, problems)
+    return replace(study, spec=spec.model_copy(update={"tasks": tasks, "models": settled_models(spec)}))
+
+
+def _without_bad_rows(table: Table, read: Callable[[Table], Result], problems: Problems) -> Result | None:
+    """Sets aside the rows that each attempt refuses, so that the next finds the faults behind them."""
+    for attempt in range(MAX_ATTEMPTS):
         try:
-            task = settled(task, spec)
+            return None if table.cells.empty else read(table)
+        except RowsError as error:
+            problems.add_error(error)
+            table = replace(table, cells=table.cells.drop(error.lines))
+        except InputError as error:
+            if not attempt or error.reason not in CAUSED_BY_LOST_ROWS:
+                problems.add_error(error)
+            break
+    return None
+
+
+def _tasks(study: Study, tables: Mapping[str, Table], problems: Problems) -> dict[str, TaskSpec]:
+    tasks: dict[str, TaskSpec] = {}
+    is_whole = not problems.found
+    for name, task in study.spec.tasks.items():
+        try:
+            task = settled(task, study.spec)
             _check_names(study, task, tables)
             variants = _with_classes(study.for_task(task), task, tables)
+            tasks |= {name if len(variants) == 1 else f"{name}: {each.label.positive}": each for each in variants}
         except InputError as error:
-            raise InputError(f"{path}, task '{name}': {error}", error.reason) from None
-        tasks |= {name if len(variants) == 1 else f"{name}: {each.label.positive}": each for each in variants}
-    spec = spec.model_copy(update={"tasks": tasks, "models": settled_models(spec)})
-    return replace(study, spec=spec, filtered=tuple(filtered), inputs=tuple(_digests(study)))
+            if is_whole or error.reason not in CAUSED_BY_LOST_ROWS:
+                problems.add(f"{study.path}, task '{name}': {error}", error.reason)
+    return tasks
 
 
 def _digests(study: Study) -> Iterator[InputDigest]:
     """The slides' own come from tiling."""
     yield InputDigest(kind="study", name=study.path.name, sha256=file_sha256(study.path))
-    for name in filter(None, (study.spec.slides, study.spec.regions)):
+    for name in filter(None, (study.spec.slides, study.spec.regions, *(join.table for join in study.spec.join))):
         yield InputDigest(kind="table", name=name, sha256=file_sha256(locate(name, study.path)))
     if study.outlines:
         typed = dict(zip(study.slides["annotation"], study.slides[users_column("annotation")], strict=True))
@@ -98,22 +160,24 @@ def _filtered(table: Table, spec: StudySpec, path: Path) -> tuple[Table, list[Fi
     return replace(table, cells=table.cells.loc[kept.index]), steps
 
 
-def _mask_columns(path: Path, spec: StudySpec, slides: Table) -> list[str]:
+def _mask_columns(path: Path, spec: StudySpec, slides: Table, problems: Problems) -> list[str]:
     for name, task in spec.tasks.items():
         if task.mask_column and not slides.has(task.mask_column):
-            raise InputError(
+            problems.add(
                 f"{path}, task '{name}': it relies on '{task.mask_column}'. Write 'nuclei', 'TYPE nuclei', or a column "
                 f"of mask files in {slides.source} (it has {listed(slides.headings)}).",
                 "missing_column",
             )
-    named = [spec.nuclei.column, *(task.mask_column for task in spec.tasks.values())]
+    named = [
+        spec.nuclei.column,
+        *(task.mask_column for task in spec.tasks.values() if slides.has(task.mask_column or "")),
+    ]
     return list(dict.fromkeys(filter(None, named)))
 
 
 def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> None:
     label = task.label
-    drawn = [task.within, label.positive, label.negative] if label.source == "annotation" else [task.within]
-    for name in filter(None, [*drawn, *task.test_sets.values()]):
+    for name in task.outline_classes:
         if not any(each.find(name) for each in study.outlines.values()):
             found = sorted({found for each in study.outlines.values() for found in each.areas})
             raise InputError(

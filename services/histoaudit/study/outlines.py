@@ -27,6 +27,7 @@ class Outlines:
 
     areas: Mapping[str, BaseGeometry]
     repaired: int = 0
+    without_area: int = 0
 
     def __post_init__(self) -> None:
         for area in self.areas.values():
@@ -53,6 +54,10 @@ class Outlines:
     def miss(self, width_px: int, height_px: int) -> bool:
         """True if there are outlines and none lies on a slide of this size."""
         return bool(self.areas) and not self.overlaps(np.array([shapely.box(0, 0, width_px, height_px)]))[0]
+
+    def lie_on_glass(self, boxes: Boxes, is_tissue: NDArray[np.bool_]) -> bool:
+        """True if the slide has tissue, and the outlines touch other tiles only."""
+        return bool(self.areas) and bool(is_tissue.any()) and not self.overlaps(boxes[is_tissue]).any()
 
     def classes(self, boxes: Boxes) -> NDArray[np.object_]:
         """The class that wholly holds each box (the smallest, where they nest), OUTSIDE or BOUNDARY."""

@@ -14,10 +14,12 @@ from histoaudit.core.paper import Role
 from histoaudit.core.recipes import Architecture, Selection, Thresholds, TileShape, TrainingRecipe
 from histoaudit.core.results import MAX_SEED, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
+from histoaudit.study.annotation_spec import AnnotationSpec
 from histoaudit.study.classes import NOT_A_CLASS, Classes
 from histoaudit.study.fields import Name, Names, as_list
 from histoaudit.study.filters import Filters
 from histoaudit.study.fold_designs import FoldSpec
+from histoaudit.study.study_joins import JoinSpec
 from histoaudit.study.text import column_key, folded
 
 MAX_STUDY_BYTES = 256 << 10
@@ -125,6 +127,11 @@ class TaskSpec(Schema):
         return "detection" if self.label.source != "slides" else "molecular" if self.region_truth else "origin"
 
     @property
+    def outline_classes(self) -> list[str]:
+        labelling = [self.label.positive, self.label.negative] if self.label.source == "annotation" else []
+        return [name for name in (self.within, *labelling, *self.test_sets.values()) if name]
+
+    @property
     def classes(self) -> Classes:
         return Classes(str(self.label.positive), self.label.negative)
 
@@ -155,6 +162,8 @@ class StudySpec(Schema):
     profile: Literal["audit", "paper"] = "audit"
     slides: Name
     regions: Name | None = None
+    join: Annotated[tuple[JoinSpec, ...], BeforeValidator(as_list), Field(max_length=20)] = ()
+    annotations: AnnotationSpec = AnnotationSpec()
     filters: Filters = ()
     tiles: TilesSpec = TilesSpec()
     models: Annotated[tuple[ModelSpec, ...], BeforeValidator(as_list)] = (ModelSpec(name="resnet18"),)

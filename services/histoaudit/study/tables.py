@@ -4,7 +4,7 @@ import _csv
 import csv
 import itertools
 from array import array
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import open_text, require_file
 from histoaudit.core.schema import suggest
+from histoaudit.study.problems import RowsError
 from histoaudit.study.text import NUMBER, column_key, is_unknown, listed
 
 MAX_TABLE_BYTES = 4 << 30
@@ -26,6 +27,7 @@ MAX_LINES_ABOVE_HEADER = 50
 MAX_COMMENT_LINES = 20_000  # some tools copy a whole VCF header into their MAF
 MAX_COMMENT_CHARACTERS = 4096
 MAX_LINE_CHARACTERS = 1 << 20
+MAX_LINES_REFUSED = 20_000
 CHUNK_ROWS = 2_000
 DELIMITERS = ",;\t"
 
@@ -53,7 +55,7 @@ class Table:
     def filled(self, name: str) -> "pd.Series[str]":
         values = self.column(name)
         if (blank := values == "").any():
-            raise self.error(first_line(blank), f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
+            raise self.refusal(blank, lambda _: f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
         return values
 
     def numbers(self, name: str) -> "pd.Series[float]":
@@ -67,14 +69,20 @@ class Table:
             parsed = pd.Series(pc.cast(digits, pa.float64()).to_numpy(zero_copy_only=False), typed.index)
             bad = ~numeric & ~typed.isin([text for text in typed[~numeric].unique()[:1000] if is_unknown(text)])
         if (bad := bad | np.isinf(parsed)).any():
-            line = first_line(bad)
-            raise self.error(
-                line, f"'{name}' is '{typed[line]}', which is not a finite number. Correct it.", "not_a_number"
+            raise self.refusal(
+                bad,
+                lambda line: f"'{name}' is '{typed[line]}', which is not a finite number. Correct it.",
+                "not_a_number",
             )
         return parsed
 
     def error(self, line: int, message: str, reason: str) -> InputError:
-        return InputError(f"{self.source}, line {line}: {message}", reason)
+        return RowsError(self.source, {line: message}, reason)
+
+    def refusal(self, flagged: "pd.Series[bool]", message: Callable[[int], str], reason: str) -> InputError:
+        """For every flagged line at once."""
+        lines = flagged.index[flagged.to_numpy()][:MAX_LINES_REFUSED]
+        return RowsError(self.source, {line: message(line) for line in lines}, reason)
 
 
 def first_line(flagged: "pd.Series[bool]") -> int:
@@ -99,22 +107,22 @@ def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | No
 
     With `wanted`, other columns than those and the required are not kept.
     """
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
         raise InputError(
-            f"{path}: tables are read as CSV, TSV or Parquet. Save it as 'CSV UTF-8'.", "unsupported_table"
+            f"{path}: tables are read as CSV, TSV, xlsx or Parquet. Save it as one of those.", "unsupported_table"
         )
     keep = None if wanted is None else {column_key(name) for name in (*required, *wanted)}
     if path.suffix.lower() == ".parquet":
         return _read_parquet(path, required, keep)
+    if path.suffix.lower() in (".xlsx", ".xlsm"):
+        return _read_workbook(path, required, keep)
     try:
         with open_text(path, MAX_TABLE_BYTES) as file:
             lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
-            header_line, delimiter, header = _find_header(path, lines, [column_key(name) for name in required])
-            kept = {name: place for place, name in enumerate(header) if name and (keep is None or name in keep)}
-            _check_header(path, header, kept)
-            return Table(
-                path, _read_rows(path, _reader(lines, delimiter, strict=True), header_line, len(header), kept), header
-            )
+            header_line, delimiter, header = _find_header(path, _readings(lines), required)
+            reader = _reader(lines, delimiter, strict=True)
+            remedy = f"Put quotation marks around any value that holds {delimiter!r}."
+            return _read_rows(path, ((header_line + reader.line_num, cells) for cells in reader), header, keep, remedy)
     except csv.Error as error:
         raise InputError(f"{path}: is not valid CSV ({error}). Check its quotation marks.", "bad_table") from None
 
@@ -149,20 +157,51 @@ def _read_parquet(path: Path, required: Sequence[str], keep: Collection[str] | N
     return Table(path, table.cells, names)
 
 
-def _find_header(path: Path, lines: Iterator[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    closest: tuple[int, list[str]] = (-1, [])
+def _read_workbook(path: Path, required: Sequence[str], keep: Collection[str] | None) -> Table:
+    from histoaudit.study.workbooks import read_sheets  # openpyxl is slow to import
+
+    found, errors = {}, []
+    for name, rows in read_sheets(path).items():
+        try:
+            readings = ((line, "", cells) for line, cells in enumerate(rows[: MAX_LINES_ABOVE_HEADER + 1], start=1))
+            found[name] = rows, _find_header(path, readings, required)
+        except InputError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0] if errors else _no_rows(path)
+    if len(found) > 1:
+        raise InputError(
+            f"{path}: the sheets {listed(found)} each hold such a table. Put all rows in one, or hide the others.",
+            "ambiguous_sheet",
+        )
+    ((rows, (header_line, _, header)),) = found.values()
+    # A note beside the table is no part of it, and no cell of a workbook can have slipped into another column.
+    numbered = ((line, cells[: len(header)]) for line, cells in enumerate(rows[header_line:], start=header_line + 1))
+    return _read_rows(path, numbered, header, keep, "")
+
+
+def _readings(lines: Iterator[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line that could be the header, split in each way."""
     comments = 0
     for line_number, line in enumerate(lines, start=1):
         if line_number - comments > MAX_LINES_ABOVE_HEADER + 1:
             break
         comments += line.startswith("#") and len(line) < MAX_COMMENT_CHARACTERS and comments < MAX_COMMENT_LINES
         for delimiter in DELIMITERS:
-            header = [column_key(cell) for cell in next(_reader([line], delimiter, strict=False), [])]
-            found = sum(name in header for name in required)
-            if found == len(required):
-                return line_number, delimiter, header
-            closest = max(closest, (found, header), key=lambda candidate: (candidate[0], len(candidate[1])))
-    raise _missing_column(path, next(name for name in required if name not in closest[1]), closest[1])
+            yield line_number, delimiter, next(_reader([line], delimiter, strict=False), [])
+
+
+def _find_header(
+    path: Path, readings: Iterable[tuple[int, str, list[str]]], required: Sequence[str]
+) -> tuple[int, str, list[str]]:
+    wanted = [column_key(name) for name in required]
+    closest: tuple[int, list[str]] = (-1, [])
+    for line_number, delimiter, cells in readings:
+        header = [column_key(cell) for cell in cells]
+        if (found := sum(name in header for name in wanted)) == len(wanted):
+            return line_number, delimiter, header
+        closest = max(closest, (found, header), key=lambda candidate: (candidate[0], len(candidate[1])))
+    raise _missing_column(path, next(name for name in wanted if name not in closest[1]), closest[1])
 
 
 def _check_header(source: Path | str, header: list[str], kept: Collection[str]) -> None:
@@ -173,22 +212,25 @@ def _check_header(source: Path | str, header: list[str], kept: Collection[str]) 
         raise InputError(f"{source}: has the column {listed(repeated)} twice. Rename one.", "repeated_column")
 
 
-def _read_rows(path: Path, reader: _csv.Reader, header_line: int, width: int, kept: dict[str, int]) -> pd.DataFrame:
+def _read_rows(
+    path: Path, numbered: Iterable[tuple[int, list[str]]], header: list[str], keep: Collection[str] | None, remedy: str
+) -> Table:
     def rows() -> Iterator[list[str]]:
-        for cells in reader:
-            if not (cells and (cells[0].strip() or any(map(str.strip, cells)))):
+        for line, cells in numbered:
+            if not cells or (cells[0].strip()[:1] in "#" and _is_empty_or_comment(cells, width)):
                 continue
             if len(cells) != width:
                 if any(map(str.strip, cells[width:])):
                     raise InputError(
-                        f"{path}, line {header_line + reader.line_num}: has {len(cells)} cells under {width} headings. "
-                        f"Put quotation marks around any value that holds {reader.dialect.delimiter!r}.",
-                        "ragged_row",
+                        f"{path}, line {line}: has {len(cells)} cells under {width} headings. {remedy}", "ragged_row"
                     )
                 cells += [""] * (width - len(cells))
-            lines.append(header_line + reader.line_num)
+            lines.append(line)
             yield cells
 
+    width = len(header)
+    kept = {name: place for place, name in enumerate(header) if name and (keep is None or name in keep)}
+    _check_header(path, header, kept)
     lines = array("q")
     chunks: dict[str, list[pa.Array]] = {name: [] for name in kept}
     remaining = rows()
@@ -199,9 +241,14 @@ def _read_rows(path: Path, reader: _csv.Reader, header_line: int, width: int, ke
             chunks[name].append(pc.utf8_trim_whitespace(pa.array([cells[place] for cells in chunk], pa.large_string())))
     if not lines:
         raise _no_rows(path)
-    return pd.DataFrame(
-        {name: pd.array(pa.chunked_array(parts), str) for name, parts in chunks.items()}, np.array(lines), copy=False
-    )
+    columns = {name: pd.array(pa.chunked_array(parts), str) for name, parts in chunks.items()}
+    return Table(path, pd.DataFrame(columns, np.array(lines), copy=False), header)
+
+
+def _is_empty_or_comment(cells: list[str], width: int) -> bool:
+    """A comment starts with '#' and a space, or fills no other cell: '#12' may be an identifier."""
+    first, alone = cells[0].strip(), not any(map(str.strip, cells[1:]))
+    return (alone and (width > 1 or not first)) or (first.startswith("# ") and not first[2:].isdigit())
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> _csv.Reader:

@@ -17,7 +17,7 @@ from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide
-from histoaudit.study.imagescope import read_imagescope
+from histoaudit.study.annotations import read_outlines
 from histoaudit.study.outlines import tile_boxes
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import Grid, plan_grid
@@ -79,7 +79,7 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     """One label for each row and column of the grid."""
     if annotation is None:
         return np.full((grid.rows, grid.columns), "", object)
-    outlines = read_imagescope(annotation)
+    outlines = read_outlines(annotation, lambda: slide.origin_px)
     if outlines.miss(slide.width_px, slide.height_px):
         raise InputError(
             f"{annotation}: no outline lies on the slide. Check that they belong together.",

@@ -1,0 +1,1 @@
+"""What can be known about a study before any long work: `histoaudit check`."""

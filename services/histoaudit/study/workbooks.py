@@ -1,0 +1,91 @@
+"""The sheets of an Excel workbook as rows of text, as Excel shows identifiers."""
+
+import datetime
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.utils.cell import range_boundaries
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.files import require_file
+
+MAX_UNPACKED_BYTES = 256 << 20
+MAX_CELLS = 5_000_000
+MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+ZERO_PADDED = re.compile(r"00+")
+
+Rows = list[list[str]]
+
+
+def read_sheets(path: Path) -> dict[str, Rows]:
+    """The visible sheets by name. Row n of a sheet is item n - 1."""
+    require_file(path, MAX_UNPACKED_BYTES)
+    try:
+        with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise _too_large(path)
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets: list[Any] = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            budget = iter(range(MAX_CELLS))
+            return {
+                sheet.title: _merged(path, _rows(path, sheet, budget), archive.read(sheet._worksheet_path), budget)
+                for sheet in sheets
+            }
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets the errors of all that it calls through
+        raise InputError(
+            f"{path}: is not a whole Excel workbook, or has a password ({type(error).__name__}). Save it again.",
+            "bad_table",
+        ) from None
+
+
+def _rows(path: Path, sheet: Any, budget: Iterator[int]) -> Rows:
+    sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
+    rows = []
+    for row in sheet.iter_rows():
+        _spend(path, budget, len(row))
+        rows.append([_text(cell) for cell in row])
+    return rows
+
+
+def _text(cell: Any) -> str:
+    match cell.value:
+        case None:
+            return ""
+        case bool(value):
+            return str(value).upper()
+        case int(value) | float(value) if float(value).is_integer():
+            return f"{int(value):0{len(cell.number_format) if ZERO_PADDED.fullmatch(cell.number_format) else 1}d}"
+        case datetime.datetime() as moment:
+            return moment.isoformat(" ").removesuffix(" 00:00:00")
+    return str(cell.value)
+
+
+def _merged(path: Path, rows: Rows, sheet_xml: bytes, budget: Iterator[int]) -> Rows:
+    """A cell merged down a column, such as a patient's beside their slides, holds for each of its rows."""
+    for merged in MERGED.findall(sheet_xml):
+        left, top, _, bottom = (int(edge or 0) for edge in range_boundaries(merged.decode()))
+        _spend(path, budget, len(below := rows[top:bottom]) * left)
+        for row in below if 0 < left <= len(rows[top - 1] if below else ()) else ():
+            row += [""] * (left - len(row))
+            row[left - 1] = rows[top - 1][left - 1]
+    return rows
+
+
+def _spend(path: Path, budget: Iterator[int], cells: int) -> None:
+    if next(itertools.islice(budget, cells, None), None) is None:
+        raise _too_large(path)
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path}: has over {MAX_CELLS:,} cells, or {MAX_UNPACKED_BYTES >> 20} MiB unpacked. Save it as 'CSV UTF-8'.",
+        "too_large",
+    )
