@@ -5,27 +5,42 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import require_file
+from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.places import Address, stem_of
 from histoaudit.core.progress import Monitor, OnProgress
+from histoaudit.core.slide_files import find_slide
 
 PathLike = str | os.PathLike[str]
 Result = TypeVar("Result")
 
 
-def require_distinct_stems(paths: Sequence[Path], suffix: str) -> None:
-    by_stem: dict[str, Path] = {}
-    for path in paths:
-        require_file(path)
-        if (other := by_stem.setdefault(path.stem.casefold(), path)) is not path:
+def require_slide(address: Address) -> None:
+    """Only that it exists. What else is wrong with it is said when its turn comes."""
+    try:
+        find_slide(address)
+    except SlideError as error:
+        if error.reason == "missing_file":
+            raise InputError(f"{address}: {error}", error.reason) from None
+
+
+def require_distinct_stems(paths: Sequence[Address], suffix: str) -> None:
+    by_stem: dict[str, int] = {}
+    for number, path in enumerate(paths):
+        require_slide(path)
+        if (other := by_stem.setdefault(stem_of(path).casefold(), number)) != number:
             raise InputError(
-                f"{other} and {path} would both be written to {path.stem}{suffix}. Write them to different folders.",
+                f"{paths[other]} and {path} would both be written to {stem_of(path)}{suffix}. Write them to "
+                "different folders.",
                 "repeated_slide",
             )
 
 
 def each_file(
-    paths: Sequence[Path], work: Callable[[Path, OnProgress], Result], folder: Path, step: str, monitor: Monitor | None
+    paths: Sequence[Address],
+    work: Callable[[Address, OnProgress], Result],
+    folder: Path,
+    step: str,
+    monitor: Monitor | None,
 ) -> list[Result]:
     """One bad file does not stop the others. At the end, an InputError names each that failed."""
     monitor = monitor or Monitor()

@@ -71,7 +71,7 @@ def _drawn_source(
     staged = {
         slide: manifest
         for slide, path, file in study.slides[["slide", "path", FILE_COLUMN + column]].itertuples(index=False)
-        if file and (manifest := _stage_file(store, Path(path), Path(file), numbered))
+        if file and (manifest := _stage_file(store, path, Path(file), numbered))
     }
     found = {name.casefold(): name for manifest in staged.values() for name in manifest.summary["types"]}
     if len(found) > MAX_TYPES:
@@ -84,16 +84,16 @@ def _drawn_source(
     )
 
 
-def _stage_file(store: Store, slide_path: Path, path: Path, numbered: Sequence[str] | None) -> Manifest | None:
-    from histoaudit.imaging.slides import open_slide
+def _stage_file(store: Store, slide_path: str, path: Path, numbered: Sequence[str] | None) -> Manifest | None:
+    from histoaudit.imaging.slides import read_header
     from histoaudit.segmentation.drawn import drawn_table
     from histoaudit.study.shape_files import SlideFacts
 
     try:
-        with open_slide(slide_path) as slide:
-            facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
+        slide = read_header(slide_path)
     except SlideError:
         return None  # tiling excludes the slide, and says why
+    facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
 
     def compute() -> Product:
         table = drawn_table(path, facts, numbered)

@@ -11,6 +11,7 @@ from histoaudit.api.weights import MAX_WEIGHTS_BYTES
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import make_output_folder, require_file, write_atomically
 from histoaudit.core.nuclei import LightRecipe, SegmenterCard, type_names
+from histoaudit.core.places import is_remote, stem_of
 from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.schema import validate
@@ -41,10 +42,10 @@ def segment_nuclei(
     """
     from histoaudit.segmentation.export import export_nuclei
 
-    paths, folder, threads = [Path(image) for image in images], Path(out), load_settings().threads
+    paths, folder, threads = list(images), Path(out), load_settings().threads
     require_distinct_stems(paths, ".geojson")
     for path in paths:
-        if (png := folder / f"{path.stem}.png").exists() and png.samefile(path):
+        if (png := folder / f"{stem_of(path)}.png").exists() and not is_remote(path) and png.samefile(path):
             raise InputError(f"{path}: its nuclei would be written over it. Choose another --out.", "bad_output")
     segmenter, _ = _open(model, model_types)
     make_output_folder(folder)

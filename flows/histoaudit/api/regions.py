@@ -13,6 +13,7 @@ from pydantic import Field
 from histoaudit.api.batches import PathLike
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.places import is_remote
 from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import TileShape
 from histoaudit.core.results import MAX_SEED
@@ -104,6 +105,13 @@ def _outline_class(within: str | None, outlines: list["Outlines"], table: object
     return within
 
 
+def _as_seen_from(folder: Path, address: str) -> str:
+    if is_remote(address):
+        return address
+    path = Path(os.path.relpath(address, folder.resolve())).as_posix()
+    return path if path.startswith("../") else f"./{path}"  # so that no name starts like a formula
+
+
 def _propose(
     row: dict[Any, Any], outlines: "Outlines | None", within: str, options: _Options, folder: Path, name: str
 ) -> list[dict[str, Any]]:
@@ -120,7 +128,7 @@ def _propose(
     if outlines is None or (drawn := outlines.find(within)) is None:
         raise SlideError(f"has no outline of '{within}'.", "no_outline")
     tumour = outlines.areas[drawn]
-    with open_slide(Path(row["path"])) as slide:
+    with open_slide(row["path"]) as slide:
         slide_mpp = pixel_size(slide, None if math.isnan(row["mpp"]) else row["mpp"])
         grid = plan_grid(slide, slide_mpp, options.size_px, options.mpp)
         if not (regions := choose_regions(slide, grid, tumour, options.side_um, options.count, options.seed)):
@@ -132,10 +140,9 @@ def _propose(
     write_geojson(geojson := io.BytesIO(), features, "annotation", slide.origin_px)
     write_atomically(folder / f"{name}.geojson", geojson.getvalue())
     write_atomically(folder / f"{name}.jpg", cutting_map(name, *overview, slide_mpp, tumour, boxes))
-    path = Path(os.path.relpath(row["path"], folder.resolve())).as_posix()
     return [
         {
-            "slide": path if path.startswith("../") else f"./{path}",  # so that no name starts like a formula
+            "slide": _as_seen_from(folder, row["path"]),
             "region": number,
             "x": region.x_level0,
             "y": region.y_level0,

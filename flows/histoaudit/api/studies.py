@@ -2,20 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import file_sha256, make_output_folder, require_file, write_atomically
+from histoaudit.api.batches import require_slide
+from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
 from histoaudit.core.nuclei import Expectation
 from histoaudit.core.paper import PAPER_FOLDER
+from histoaudit.core.places import is_remote
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import Audit
 from histoaudit.core.settings import Settings, load_settings
+from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import Store
 from histoaudit.core.study_result import StudyResult
 from histoaudit.flows.prefect_server import temporary_server
@@ -113,7 +116,7 @@ def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None
 
 def _settings_for(study: "Study", out: Path) -> Settings:
     """Services that run in this process may read the files that the study names, and no others."""
-    from histoaudit.study.cohort import locate
+    from histoaudit.study.cohort import locate_slide
 
     settings = load_settings()
     if settings.addresses() and settings.store is None:
@@ -123,6 +126,9 @@ def _settings_for(study: "Study", out: Path) -> Settings:
         )
     files = list(study.slides["path"])
     if study.spec.tiles.reference:
-        require_file(reference := locate(study.spec.tiles.reference, study.path))
-        files.append(str(reference))
+        require_slide(reference := locate_slide(study.spec.tiles.reference, study.path))
+        files.append(reference)
+    for address in [each for each in files if not is_remote(each)]:
+        with suppress(SlideError):  # tiling excludes the slide, and says why
+            files += find_slide(address).link_targets()
     return settings.model_copy(update={"store": settings.store or str(out / "store"), "slide_roots": tuple(files)})

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from histoaudit.api.batches import PathLike, each_file, require_distinct_stems
+from histoaudit.api.batches import PathLike, each_file, require_distinct_stems, require_slide
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import make_output_folder, require_file
+from histoaudit.core.places import Address, stem_of
 from histoaudit.core.progress import Monitor, OnProgress
 from histoaudit.core.recipes import Encoding, Stain, TileRecipe
 from histoaudit.core.schema import validate
@@ -16,7 +17,7 @@ from histoaudit.core.settings import load_settings
 
 @dataclass(frozen=True)
 class TiledFile:
-    slide: Path
+    slide: Address
     table: Path
     tiles_by_status: Counter[str]
 
@@ -42,16 +43,16 @@ def tile_slides(
 
     from histoaudit.tiling.export import export_tiles, reference_from
 
-    paths, folder = [Path(slide) for slide in slides], Path(out)
+    paths, folder = list(slides), Path(out)
     recipe = validate(TileRecipe, {"size_px": size_px, "mpp": mpp, "stain": stain, "encoding": encoding}, "The options")
     _check_arguments(paths, annotation, reference, stain)
     if reference:
-        recipe = recipe.model_copy(update={"reference": reference_from(Path(reference))})
+        recipe = recipe.model_copy(update={"reference": reference_from(reference)})
     make_output_folder(folder)
     threads = load_settings().threads
 
-    def tile(path: Path, on_progress: OnProgress) -> TiledFile:
-        table, outlines = folder / f"{path.stem}.parquet", Path(annotation) if annotation else None
+    def tile(path: Address, on_progress: OnProgress) -> TiledFile:
+        table, outlines = folder / f"{stem_of(path)}.parquet", Path(annotation) if annotation else None
         return TiledFile(
             path, table, export_tiles(path, table, recipe, slide_mpp, outlines, pool, threads, on_progress)
         )
@@ -60,13 +61,15 @@ def tile_slides(
         return each_file(paths, tile, folder, "Tiling slides", monitor)
 
 
-def _check_arguments(paths: list[Path], annotation: PathLike | None, reference: PathLike | None, stain: str) -> None:
+def _check_arguments(paths: list[Address], annotation: PathLike | None, reference: PathLike | None, stain: str) -> None:
     require_distinct_stems(paths, ".parquet")
-    for extra in filter(None, (annotation, reference)):
-        require_file(Path(extra))
+    if annotation:
+        require_file(Path(annotation))
+    if reference:
+        require_slide(reference)
     if annotation and len(paths) > 1:
         raise InputError(
             f"{annotation}: an annotation belongs to one slide. Tile one slide at a time.", "invalid_value"
         )
-    if reference and stain != "macenko":
+    if reference and stain == "none":
         raise InputError("A reference needs the stain 'macenko'. Remove one of the two options.", "invalid_value")

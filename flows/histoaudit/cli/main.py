@@ -107,19 +107,23 @@ def demo(
 
 @app.command()
 def tile(
-    slides: Annotated[list[Path], typer.Argument(metavar="SLIDE...", help="Slides or plain images.")],
+    slides: Annotated[
+        list[str], typer.Argument(metavar="SLIDE...", help="Slides, images or folders of tiles; local or s3://.")
+    ],
     out: Out,
     size_px: Annotated[int, typer.Option(help="Width and height of a tile.")] = 512,
     mpp: Annotated[float, typer.Option(help="Microns per pixel of the tiles.")] = 0.5,
     slide_mpp: Annotated[
         float | None, typer.Option(help="Microns per pixel of the slides; overrides the files.")
     ] = None,
-    stain: Annotated[Literal["macenko", "none"], typer.Option(help="Stain normalisation.")] = "macenko",
+    stain: Annotated[
+        Literal["macenko", "macenko_per_slide", "none"], typer.Option(help="Stain normalisation.")
+    ] = "macenko",
     encoding: Annotated[Literal["jpeg", "png"], typer.Option(help="How the tiles are stored.")] = "jpeg",
     annotation: Annotated[
         Path | None, typer.Option(metavar="FILE", help="ImageScope outlines that label the tiles.")
     ] = None,
-    reference: Annotated[Path | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
+    reference: Annotated[str | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
 ) -> None:
     """Cut slides into tiles, and write one Parquet file for each."""
     from histoaudit.api import tile_slides

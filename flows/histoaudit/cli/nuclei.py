@@ -25,7 +25,9 @@ FallbackMpp = Annotated[float | None, typer.Option(help="Microns per pixel of th
 
 @app.command()
 def segment(
-    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Plain images or whole slides.")],
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGE...", help="Plain images or whole slides; local or s3://.")
+    ],
     out: Out,
     slide_mpp: Annotated[
         float | None, typer.Option(help="Microns per pixel of the images; overrides the files.")

@@ -16,7 +16,7 @@ from histoaudit.core.tables import get_table
 from histoaudit.flows.calls import fan_out_tolerating
 from histoaudit.flows.session import current_session
 from histoaudit.study.barcodes import site_of
-from histoaudit.study.cohort import locate
+from histoaudit.study.cohort import locate_slide
 from histoaudit.study.loading import Study
 from histoaudit.v1 import common_pb2
 from histoaudit.v1.tiling_pb2 import FitStainReferenceRequest, SlideSource, TileSlideRequest
@@ -95,8 +95,8 @@ def _recipe(study: Study) -> TileRecipe:
     tiles = study.spec.tiles
     fields = tiles.model_dump(exclude={"reference"})
     if tiles.reference:
-        path = locate(tiles.reference, study.path)
-        request = FitStainReferenceRequest(slide=SlideSource(path=str(path)))
+        path = locate_slide(tiles.reference, study.path)
+        request = FitStainReferenceRequest(slide=SlideSource(path=path))
         (result,) = fan_out_tolerating("Measuring the stain reference", [request], _is_slide_error)
         if isinstance(result, HistoauditError):
             raise InputError(f"{path}: {result}", result.reason)

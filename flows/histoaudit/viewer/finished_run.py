@@ -3,7 +3,7 @@
 import json
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -16,13 +16,15 @@ from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import KEPT
 from histoaudit.core.schema import validate
+from histoaudit.core.slide_copies import LocalCopy
+from histoaudit.core.slide_files import find_slide
 from histoaudit.core.stages import Manifest, read_manifest
 from histoaudit.core.store import Store, check_format
 from histoaudit.core.study_result import StudyResult
 from histoaudit.core.tables import get_table
 from histoaudit.flows.plan import Plan, study_of
 from histoaudit.imaging.pyramid import Pyramid
-from histoaudit.imaging.slides import open_slide
+from histoaudit.imaging.slides import open_copy
 from histoaudit.study.file_names import distinct_names
 from histoaudit.study.labels import SlideTiles
 from histoaudit.study.outlines import tile_boxes
@@ -52,11 +54,14 @@ def read_atlas(folder: Path) -> Atlas:
 class SlideFile:
     """Closed when the last request that reads it lets go."""
 
-    def __init__(self, path: Path) -> None:
-        stack = ExitStack()
-        slide = stack.enter_context(open_slide(path))
-        self.pyramid, self.origin_px = Pyramid(slide), slide.origin_px
-        weakref.finalize(self, stack.close)
+    def __init__(self, store: Store, address: str, digest: str) -> None:
+        with ExitStack() as stack:
+            copy = stack.enter_context(closing(LocalCopy(find_slide(address))))
+            if slide_digest(store, copy) != digest:
+                raise SlideError("has changed since the run.", "slide_changed")
+            slide = stack.enter_context(open_copy(copy))
+            self.pyramid, self.origin_px = Pyramid(slide), slide.origin_px
+            weakref.finalize(self, stack.pop_all().close)
 
 
 @dataclass(frozen=True)
@@ -75,11 +80,9 @@ class RunSlide:
     @cached_property
     def file(self) -> SlideFile:
         """Scores must never lie over other pixels than they came from."""
-        path = Path(self.row["path"])
+        path = self.row["path"]
         try:
-            if slide_digest(self.store, path) != self.tiling.inputs["slide"]:
-                raise SlideError("has changed since the run.", "slide_changed")
-            return SlideFile(path)
+            return SlideFile(self.store, path, self.tiling.inputs["slide"])
         except SlideError as error:
             raise SlideError(f"{path}: {error} If it moved or changed: {RUN_AGAIN}", error.reason) from None
 

@@ -130,7 +130,7 @@ class TileRecipe(_message.Message):
     mpp: _builtins.float
     """Microns per pixel of a tile."""
     stain: _builtins.str
-    """"macenko" or "none"."""
+    """"macenko", "macenko_per_slide" or "none"."""
     encoding: _builtins.str
     """"jpeg" or "png"."""
     @_builtins.property

@@ -19,14 +19,16 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class SlideSource(_message.Message):
-    """A slide that the service reads in place."""
+    """A slide that the service reads in place, or from its own S3 server."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PATH_FIELD_NUMBER: _builtins.int
     MPP_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Absolute path, under one of the service's HISTOAUDIT_SLIDE_ROOTS."""
+    """A file or a folder of tiles, as an absolute path or s3://BUCKET/KEY, under
+    one of the service's HISTOAUDIT_SLIDE_ROOTS.
+    """
     mpp: _builtins.float
     """Microns per pixel at level 0. Overrides the file; required where the file states none."""
     def __init__(

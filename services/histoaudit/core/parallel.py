@@ -1,7 +1,7 @@
 """Ordered, bounded read-ahead on threads."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, wait
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 def map_ahead(
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
-) -> Iterator[Result]:
+) -> Generator[Result]:
     """Like `pool.map`, but at most `ahead` results wait in memory, and no work outlives the iterator."""
     pending: deque[Future[Result]] = deque()
     try:

@@ -8,7 +8,7 @@ from histoaudit.core.schema import Schema
 
 Architecture = Literal["resnet18", "resnet34", "resnet50", "shufflenet_v2"]
 Encoding = Literal["jpeg", "png"]
-Stain = Literal["macenko", "none"]
+Stain = Literal["macenko", "macenko_per_slide", "none"]
 Mark = Literal["tint", "blur", "ink", "compression"]
 Selection = Literal["loss", "slide_auroc"]
 RANDOM_WEIGHTS = "random"

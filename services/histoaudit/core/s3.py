@@ -1,19 +1,21 @@
 """The store on any S3 server, through plain put, get and stat calls."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from minio import Minio
 from minio.error import MinioException, S3Error
+from pydantic import SecretStr
 from urllib3.exceptions import HTTPError
 
 from histoaudit.core.errors import InputError, UnavailableError
 from histoaudit.core.settings import Settings
 
 REMEDY_BY_CODE = {
-    "NoSuchBucket": "Create the bucket, or correct HISTOAUDIT_STORE.",
+    "NoSuchBucket": "Create the bucket, or correct its name.",
     "AccessDenied": "Check HISTOAUDIT_S3_ACCESS_KEY and what it may do.",
     "InvalidAccessKeyId": "Check HISTOAUDIT_S3_ACCESS_KEY.",
     "SignatureDoesNotMatch": "Check HISTOAUDIT_S3_SECRET_KEY.",
@@ -23,30 +25,17 @@ REMEDY_BY_CODE = {
 
 class S3Blobs:
     def __init__(self, url: str, settings: Settings) -> None:
-        endpoint = urlsplit(settings.s3_endpoint or "")
-        if not (endpoint.scheme in ("http", "https") and settings.s3_access_key and settings.s3_secret_key):
-            raise InputError(
-                f"{url}: set HISTOAUDIT_S3_ENDPOINT (such as https://s3.example.org), "
-                "HISTOAUDIT_S3_ACCESS_KEY and HISTOAUDIT_S3_SECRET_KEY.",
-                "bad_store",
-            )
         self._url = url
         self._bucket, _, prefix = url.removeprefix("s3://").strip("/").partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
-        self._client = Minio(
-            endpoint.netloc,
-            access_key=settings.s3_access_key,
-            secret_key=settings.s3_secret_key.get_secret_value(),
-            secure=endpoint.scheme == "https",
-            region=settings.s3_region,
-        )
+        self._client = s3_client(url, settings)
 
     def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
-        with self._errors():
+        with s3_errors(self._url):
             self._client.put_object(self._bucket, self._prefix + key, data, size_bytes)
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
-        with self._errors(missing_ok=True):
+        with s3_errors(self._url, missing_ok=True):
             response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)
             try:
                 return response.read()
@@ -55,23 +44,47 @@ class S3Blobs:
         return None
 
     def exists(self, key: str) -> bool:
-        with self._errors(missing_ok=True):
+        with s3_errors(self._url, missing_ok=True):
             self._client.stat_object(self._bucket, self._prefix + key)
             return True
         return False
 
-    @contextmanager
-    def _errors(self, missing_ok: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except (MinioException, HTTPError) as error:
-            code = error.code if isinstance(error, S3Error) else None
-            if code == "NoSuchKey" and missing_ok:
-                return
-            if code in REMEDY_BY_CODE:
-                raise InputError(f"{self._url}: {code}. {REMEDY_BY_CODE[code]}", "bad_store") from None
-            raise UnavailableError(
-                f"{self._url}: the store failed ({code or type(error).__name__}). "
-                "Check that HISTOAUDIT_S3_ENDPOINT is up.",
-                "store_unavailable",
-            ) from error
+
+def s3_client(url: str, settings: Settings) -> Minio:
+    """`url` is only for the message."""
+    endpoint = urlsplit(settings.s3_endpoint or "")
+    if not (endpoint.scheme in ("http", "https") and settings.s3_access_key and settings.s3_secret_key):
+        raise InputError(
+            f"{url}: set HISTOAUDIT_S3_ENDPOINT (such as https://s3.example.org), "
+            "HISTOAUDIT_S3_ACCESS_KEY and HISTOAUDIT_S3_SECRET_KEY.",
+            "bad_store",
+        )
+    return _shared_client(endpoint, settings.s3_access_key, settings.s3_secret_key, settings.s3_region)
+
+
+@functools.lru_cache(4)
+def _shared_client(endpoint: SplitResult, access_key: str, secret_key: SecretStr, region: str) -> Minio:
+    """Shared, so that a connection serves many slides."""
+    return Minio(
+        endpoint.netloc,
+        access_key=access_key,
+        secret_key=secret_key.get_secret_value(),
+        secure=endpoint.scheme == "https",
+        region=region,
+    )
+
+
+@contextmanager
+def s3_errors(url: str, missing_ok: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except (MinioException, HTTPError) as error:
+        code = error.code if isinstance(error, S3Error) else None
+        if code == "NoSuchKey" and missing_ok:
+            return
+        if code in REMEDY_BY_CODE:
+            raise InputError(f"{url}: {code}. {REMEDY_BY_CODE[code]}", "bad_store") from None
+        raise UnavailableError(
+            f"{url}: the store failed ({code or type(error).__name__}). Check that HISTOAUDIT_S3_ENDPOINT is up.",
+            "store_unavailable",
+        ) from error

@@ -1,6 +1,7 @@
 """HISTOAUDIT_* environment variables: all that differs between a laptop and a cluster."""
 
 import os
+import re
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, SecretStr, ValidationError, field_validator
@@ -26,6 +27,7 @@ class Settings(BaseSettings):
     s3_secret_key: SecretStr | None = None
     s3_region: str = "us-east-1"
     slide_roots: Annotated[tuple[str, ...], NoDecode] = ()
+    download_gib: float = Field(16, gt=0)
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     threads: int = Field(default_factory=usable_cores, ge=1)
     parallel_calls: int = Field(default_factory=lambda: max(4, usable_cores()), ge=1)
@@ -39,7 +41,7 @@ class Settings(BaseSettings):
     @field_validator("slide_roots", mode="before")
     @classmethod
     def _split_like_path(cls, value: object) -> object:
-        return [part for part in value.split(os.pathsep) if part] if isinstance(value, str) else value
+        return list(filter(None, re.split(f"{os.pathsep}(?!//)", value))) if isinstance(value, str) else value
 
     def addresses(self) -> dict[ServiceName, str]:
         """The services that run elsewhere."""

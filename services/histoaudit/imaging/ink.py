@@ -15,12 +15,16 @@ MIN_SHARE = 0.01
 
 def ink_mask(tile: RGB, mpp: float) -> Mask | None:
     """None if the tile has no ink."""
-    coloured = _ink_coloured(np.ascontiguousarray(tile).reshape(-1)).reshape(tile.shape[:2])
+    coloured = ink_coloured(tile)
     if np.count_nonzero(coloured) < MIN_SHARE * coloured.size:
         return None
     # Only where most of a stroke's width is ink-coloured: single dark nuclei are not ink.
     mask: Mask = ndimage.uniform_filter(coloured.astype(np.float32), max(3, round(MIN_STROKE_UM / mpp))) > 0.5
     return mask if np.count_nonzero(mask) >= MIN_SHARE * mask.size else None
+
+
+def ink_coloured(pixels: RGB) -> Mask:
+    return _ink_coloured(np.ascontiguousarray(pixels).reshape(-1)).reshape(pixels.shape[:2])
 
 
 @numba.njit(nogil=True, cache=True)

@@ -10,7 +10,8 @@ from PIL import Image
 
 from histoaudit.core.errors import InputError
 from histoaudit.imaging.arrays import Mask
-from histoaudit.imaging.slides import MAX_PLAIN_IMAGE_PIXELS, PLAIN_FORMATS
+from histoaudit.imaging.header import MAX_PIXELS_AT_ONCE
+from histoaudit.imaging.plain_images import PLAIN_FORMATS
 
 HALF_LEVEL = 128
 WHITE_FROM_LEVEL = 240
@@ -59,12 +60,12 @@ def _unclear(path: Path) -> InputError:
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=PLAIN_FORMATS) as image:
-            if image.width * image.height > MAX_PLAIN_IMAGE_PIXELS:
+            if image.width * image.height > MAX_PIXELS_AT_ONCE:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
         raise InputError(
-            f"{path}: has over {MAX_PLAIN_IMAGE_PIXELS:,} pixels. Save it smaller, or as GeoJSON.", "too_large"
+            f"{path}: has over {MAX_PIXELS_AT_ONCE:,} pixels. Save it smaller, or as GeoJSON.", "too_large"
         ) from None
     except (OSError, ValueError, SyntaxError):
         raise InputError(f"{path}: is not a whole PNG, TIFF or JPEG image. Save it again.", "bad_mask") from None

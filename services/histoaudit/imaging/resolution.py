@@ -1,14 +1,14 @@
 """A slide's pixel size, and which of its levels to read."""
 
 from histoaudit.core.errors import SlideError
-from histoaudit.imaging.slides import Slide
+from histoaudit.imaging.slides import SlideHeader
 
 MPP_TOLERANCE = 0.02
 PLAUSIBLE_MPP = (0.08, 64.0)
 HOW_TO_GIVE_MPP = "Give the true microns per pixel in the 'mpp' column of the slide table, or with --slide-mpp."
 
 
-def pixel_size(slide: Slide, override: float | None) -> float:
+def pixel_size(slide: SlideHeader, override: float | None) -> float:
     if override is not None:
         mpp = override
     elif slide.stated_mpp is None:
@@ -22,7 +22,7 @@ def pixel_size(slide: Slide, override: float | None) -> float:
     return mpp
 
 
-def level_for(slide: Slide, reduction: float) -> int:
+def level_for(slide: SlideHeader, reduction: float) -> int:
     """The coarsest level that is still as fine as level 0 reduced by this factor."""
     fine_enough = [factor for factor in slide.downsamples if factor <= reduction * (1 + MPP_TOLERANCE)]
     return slide.downsamples.index(max(fine_enough, default=slide.downsamples[0]))

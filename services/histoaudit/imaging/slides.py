@@ -1,150 +1,94 @@
-"""Opens whole-slide files and plain images behind one interface."""
+"""Opens any slide: a whole-slide file, a plain image or a folder of tiles, on this machine or on S3."""
 
-import math
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO
 
-import numpy as np
 import openslide
-from PIL import Image, UnidentifiedImageError
+import tifffile
+from PIL import Image
 
 from histoaudit.core.errors import SlideError
-from histoaudit.imaging.aperio import AperioJpegLevels
-from histoaudit.imaging.arrays import RGB
+from histoaudit.core.places import Address
+from histoaudit.core.slide_copies import LocalCopy
+from histoaudit.core.slide_files import DICOM_MAGIC, Kind, find_slide
+from histoaudit.imaging.damage import as_slide_error
+from histoaudit.imaging.header import Slide, SlideHeader, require_within_limits
+from histoaudit.imaging.ome_tiff import OmeTiff
+from histoaudit.imaging.plain_images import PLAIN_FORMATS, PlainImage, TileFolder
+from histoaudit.imaging.tiff_levels import pages_of, reduced_pages, require_readable
+from histoaudit.imaging.whole_slide import WholeSlide
 
-MAX_PLAIN_IMAGE_PIXELS = 80_000_000
-MAX_SLIDE_SIDE_PX = 2_000_000
-SCANNER_PROPERTIES = (
-    "openslide.vendor",
-    "aperio.ScanScope ID",
-    "tiff.Model",
-    "leica.device-model",
-    "philips.DICOM_DEVICE_SERIAL_NUMBER",
-    "dicom.ManufacturerModelName",
-    "dicom.DeviceSerialNumber",
-)
-APERIO_COMPRESSION = re.compile(r"\S+ Q=\d+")
-PLAIN_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-PLAIN_MODES = ("RGB", "RGBA", "P", "PA", "L", "LA", "CMYK", "YCbCr")
+__all__ = ["Slide", "SlideHeader", "open_copy", "open_slide", "read_header"]
 
-
-class Slide(Protocol):
-    width_px: int
-    height_px: int
-    origin_px: tuple[int, int]  # the corner of the scanned area, which QuPath counts from
-    downsamples: tuple[float, ...]
-    stated_mpp: tuple[float, float] | None  # across and down
-    objective_power: float | None
-    scanner: str
-    compression: str
-
-    def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
-        """Pixels of one level, with unscanned areas white. Safe to call from several threads."""
+TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 @contextmanager
-def open_slide(path: Path) -> Iterator[Slide]:
-    with ExitStack() as stack:
-        with _as_slide_error():
-            if openslide.OpenSlide.detect_format(path) is None:
-                slide: Slide = PlainImage(path)
-            else:
-                slide = stack.enter_context(closing(WholeSlide(path)))
-        if max(slide.width_px, slide.height_px) > MAX_SLIDE_SIDE_PX:
-            raise SlideError(f"is over the limit of {MAX_SLIDE_SIDE_PX:,} px a side. Crop it.", "too_large")
+def open_slide(address: Address) -> Iterator[Slide]:
+    """A remote slide is on the temporary disk until the block ends."""
+    with closing(LocalCopy(find_slide(address))) as copy, open_copy(copy) as slide:
         yield slide
 
 
-class WholeSlide:
-    def __init__(self, path: Path) -> None:
-        self._handle = openslide.OpenSlide(path)
-        properties = self._handle.properties
-        self.width_px, self.height_px = self._handle.dimensions
-        self.downsamples = self._handle.level_downsamples
-        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
-        self.origin_px = left, top
-        across, down = (_number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
-        self.stated_mpp = (across, down or across) if across else None
-        self.objective_power = _number(properties.get(openslide.PROPERTY_NAME_OBJECTIVE_POWER))
-        self.scanner = " ".join(properties[name] for name in SCANNER_PROPERTIES if name in properties)
-        stated = APERIO_COMPRESSION.search(properties.get(openslide.PROPERTY_NAME_COMMENT, ""))
-        self.compression = stated[0] if stated else "not stated"
-        is_aperio = properties.get(openslide.PROPERTY_NAME_VENDOR) == "aperio"
-        self._direct = AperioJpegLevels(path, self._handle.level_dimensions) if is_aperio else None
-
-    def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
-        with _as_slide_error():
-            x, y = x_level0 / self.downsamples[level], y_level0 / self.downsamples[level]
-            # Between pixels OpenSlide interpolates, so only it can give the same result.
-            if self._direct and self._direct.has(level) and x.is_integer() and y.is_integer():
-                return self._direct.read(level, int(x), int(y), width_px, height_px)
-            return _on_white(self._handle.read_region((x_level0, y_level0), level, (width_px, height_px)))
-
-    def close(self) -> None:
-        self._handle.close()
-        if self._direct:
-            self._direct.close()
-
-
-class PlainImage:
-    """A PNG, JPEG or flat TIFF. Its dpi is a print setting, so it never states a pixel size."""
-
-    def __init__(self, path: Path) -> None:
-        self.origin_px = 0, 0
-        self.downsamples: tuple[float, ...] = (1.0,)
-        self.stated_mpp: tuple[float, float] | None = None
-        self.objective_power: float | None = None
-        with Image.open(path, formats=PLAIN_FORMATS) as image:
-            self.width_px, self.height_px = image.size
-            if self.width_px * self.height_px > MAX_PLAIN_IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode not in PLAIN_MODES:
-                raise SlideError(f"has {image.mode} pixels. Save it as 8-bit RGB.", "unreadable_slide")
-            self.scanner = "plain image"
-            steps = getattr(image, "quantization", {}).get(0)
-            self.compression = f"JPEG, mean step {np.mean(steps):.0f}" if steps else str(image.format)
-            self._pixels = _on_white(image)
-
-    def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
-        return self._pixels[y_level0 : y_level0 + height_px, x_level0 : x_level0 + width_px]
-
-
-def _on_white(image: Image.Image) -> RGB:
-    if not image.has_transparency_data:
-        return np.array(image.convert("RGB"))
-    with_alpha = image if image.mode == "RGBA" else image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(with_alpha, mask=with_alpha)
-    return np.array(white)
-
-
-def _number(text: str | None) -> float | None:
-    try:
-        value = float(text or "")
-    except ValueError:
-        return None
-    return value if math.isfinite(value) and value > 0 else None
-
-
 @contextmanager
-def _as_slide_error() -> Iterator[None]:
-    """Messages here name no file: the caller knows which slide it asked for."""
-    try:
-        yield
-    except Image.DecompressionBombError:
-        raise SlideError(
-            f"is a plain image of over {MAX_PLAIN_IMAGE_PIXELS:,} pixels. Save it as a tiled TIFF.",
-            "too_large",
-        ) from None
-    except UnidentifiedImageError:
-        raise SlideError(
-            "is not a slide that OpenSlide reads, nor a PNG, JPEG or TIFF image. It may be cut short: "
-            "copy it again, or convert it.",
-            "unreadable_slide",
-        ) from None
-    except (openslide.OpenSlideError, OSError, ValueError, RuntimeError, SyntaxError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise SlideError(f"cannot be read ({cause}). Copy or scan it again.", "unreadable_slide") from None
+def open_copy(copy: LocalCopy) -> Iterator[Slide]:
+    with ExitStack() as stack:
+        yield _open(copy.files.kind, copy.paths(), stack)
+
+
+def read_header(address: Address) -> SlideHeader:
+    """Reads no pixels, and of a remote slide only its header where the format allows."""
+    with closing(LocalCopy(files := find_slide(address))) as copy, ExitStack() as stack:
+        if copy.is_remote and (files.kind != "file" or len(files.parts) == 1):
+            try:
+                return _open(files.kind, copy.header_paths(_touch_header), stack)
+            except SlideError as error:
+                if error.reason != "unreadable_slide":  # which the holes may have caused
+                    raise
+        return _open(files.kind, copy.paths(), stack)
+
+
+def _open(kind: Kind, paths: Sequence[Path], stack: ExitStack) -> Slide:
+    with as_slide_error():
+        slide = TileFolder(paths) if kind == "tiles" else _open_file(paths[0], paths if kind == "dicom" else (), stack)
+    require_within_limits(slide.width_px, slide.height_px)
+    return slide
+
+
+def _open_file(path: Path, dicom_files: Sequence[Path], stack: ExitStack) -> Slide:
+    with path.open("rb") as file:
+        is_tiff = not dicom_files and file.read(4) in TIFF_MAGICS  # a DICOM file may be a TIFF as well
+    tiff = stack.enter_context(tifffile.TiffFile(path)) if is_tiff else None
+    if tiff and tiff.pages.first.is_ome:  # OpenSlide would see neither its pyramid nor its pixel size
+        return OmeTiff(tiff)
+    if tiff and not tiff.is_ndpi:
+        require_readable(tiff.pages.first)
+    if openslide.OpenSlide.detect_format(path) is None:
+        return PlainImage(path)
+    return WholeSlide(stack.enter_context(openslide.OpenSlide(path)), tiff, dicom_files)
+
+
+def _touch_header(file: BinaryIO) -> None:
+    start = file.read(DICOM_MAGIC.stop)
+    file.seek(0)
+    with as_slide_error():
+        if start[DICOM_MAGIC] == b"DICM":
+            import pydicom
+
+            pydicom.dcmread(file, stop_before_pixels=True)
+        elif start[:4] in TIFF_MAGICS:
+            _touch_tiff(file)
+        else:
+            with suppress(Image.DecompressionBombError):
+                Image.open(file, formats=PLAIN_FORMATS)
+
+
+def _touch_tiff(file: BinaryIO) -> None:
+    with tifffile.TiffFile(file) as tiff:
+        for page in [each for full in pages_of(tiff) for each in (full, *reduced_pages(full))]:
+            for tag in page.tags:
+                tag.value  # noqa: B018  (values are read when first asked for)
+            file.seek(page.dataoffsets[0])
+            file.read(1)  # and what follows it: OpenSlide looks at the start of a level's pixels

@@ -105,7 +105,7 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             def compute(ensemble: Ensemble, tiles: TileList) -> Product:
                 images = {name: tiles.images(name) for name in (*TILE_VARIANTS, *DONORS)}
-                scores = ensemble.score_without_nuisances(images, tiles.recipe.stain == "macenko", on_progress)
+                scores = ensemble.score_without_nuisances(images, tiles.recipe.stain != "none", on_progress)
                 return Product(
                     {"scores": put_table(store, pd.DataFrame(scores, columns=NUISANCE_COLUMNS, dtype=float), "scores")}
                 )

@@ -35,10 +35,13 @@ def _after(steps: Sequence[FilterStep]) -> str:
 def _tiles(result: StudyResult) -> str:
     tiles = result.tiles
     target = "a built-in" if tiles.reference == DEFAULT_REFERENCE else "the study's own"
-    stain = f"normalised to {target} reference by Macenko's method" if tiles.stain == "macenko" else "not normalised"
+    fitted = ", fitted on each slide" if tiles.stain == "macenko_per_slide" else ""
+    stain = (
+        "not normalised" if tiles.stain == "none" else f"normalised to {target} reference by Macenko's method{fitted}"
+    )
     return (
         f"They were cut into tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel. Tiles that were mostly "
-        f"background or of low contrast were dropped, and the stain was {stain}."
+        f"background or of low contrast were dropped, and the stain was {stain}. No colour profile was applied."
     )
 
 

@@ -11,11 +11,13 @@ import numpy as np
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import atomic_write, write_atomically
 from histoaudit.core.nuclei import require_fine_enough
+from histoaudit.core.places import Address, stem_of
 from histoaudit.core.progress import OnProgress
 from histoaudit.imaging.codec import encode
+from histoaudit.imaging.header import MAX_PIXELS_AT_ONCE
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.shapes import paint
-from histoaudit.imaging.slides import MAX_PLAIN_IMAGE_PIXELS, open_slide
+from histoaudit.imaging.slides import open_slide
 from histoaudit.segmentation.segmenters import Segmenter
 from histoaudit.segmentation.whole_slide import segment_slide
 from histoaudit.study.qupath import Feature, nucleus_features, write_geojson
@@ -25,14 +27,14 @@ MAX_PNG_NUCLEI = np.iinfo(np.uint16).max
 
 @dataclass(frozen=True)
 class SegmentedFile:
-    image: Path
+    image: Address
     outlines: Path
     instances: Path | None  # None where a 16-bit PNG cannot hold the image or its nuclei
     nuclei_by_type: Counter[str]  # untyped ones count under ""
 
 
 def export_nuclei(
-    path: Path,
+    path: Address,
     folder: Path,
     slide_mpp: float | None,
     segmenter: Segmenter,
@@ -40,7 +42,7 @@ def export_nuclei(
     threads: int,
     on_progress: OnProgress,
 ) -> SegmentedFile:
-    geojson, png = folder / f"{path.stem}.geojson", folder / f"{path.stem}.png"
+    geojson, png = folder / f"{stem_of(path)}.geojson", folder / f"{stem_of(path)}.png"
     counts: Counter[str] = Counter()
 
     def features() -> Iterator[Feature]:
@@ -53,8 +55,10 @@ def export_nuclei(
 
     try:
         with open_slide(path) as slide:
+            if slide.tile_files:
+                raise InputError("is a folder. Name the images in it, such as FOLDER/*.png.", "not_a_slide")
             require_fine_enough(mpp := pixel_size(slide, slide_mpp))
-            fits = slide.width_px * slide.height_px <= MAX_PLAIN_IMAGE_PIXELS
+            fits = slide.width_px * slide.height_px <= MAX_PIXELS_AT_ONCE
             instances = np.zeros((slide.height_px, slide.width_px), np.int32) if fits else None
             with atomic_write(geojson) as file:
                 write_geojson(file, features(), origin_px=slide.origin_px)

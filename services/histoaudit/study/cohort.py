@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.places import is_remote
 from histoaudit.core.results import INTERNAL
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.columns import cohorts_in, patients_in
+from histoaudit.study.slide_column import ready_made
 from histoaudit.study.tables import Table
 from histoaudit.study.text import column_key
 
@@ -19,6 +21,9 @@ REGION_COLUMNS = ("slide", "x", "y", "width", "height")
 MEASURED_NAMES = ("scanner", "ink", "pixel_size", "sharpness", "amount_of_stain", "tissue_area")  # usable as columns
 USERS_COLUMN = "column:"  # keeps users' column names apart from ours
 FILE_COLUMN = "file:"  # a user's column of files, as whole paths
+NO_PLACES = (
+    "a folder's tiles have no place on a slide, so no outline, mask or region fits them. Label the whole folder."
+)
 
 
 def users_column(name: str) -> str:
@@ -30,21 +35,25 @@ def locate(typed: str, named_in: Path | str) -> Path:
     return Path(os.path.realpath(Path(named_in).parent / os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
 
 
+def locate_slide(typed: str, named_in: Path | str) -> str:
+    if "://" in typed:
+        return typed.rstrip("/") if is_remote(typed) else typed
+    return str(locate(typed, named_in))
+
+
 def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
-    """One row per slide: slide (as typed), path, patient, cohort, mpp, annotation, mark and the user's columns."""
+    """One row per slide: slide (as typed), path, ready_made, patient, cohort, mpp, annotation, mark, and the user's."""
+    paths = table.filled("slide").map(lambda typed: locate_slide(typed, table.source))
     slides = pd.DataFrame(
         {
             "slide": table.filled("slide"),
-            "path": existing_files(table, "slide"),
+            "path": paths,
+            "ready_made": ready_made(table, paths),
             "mpp": table.numbers("mpp") if table.has("mpp") else np.nan,
             "annotation": existing_files(table, "annotation"),
             "mark": "",
         }
     ).join(rows_to_filter(table))
-    if (repeated := slides["path"].duplicated()).any():
-        raise table.refusal(
-            repeated, lambda line: f"lists '{slides['slide'][line]}' a second time. Remove one row.", "repeated_slide"
-        )
     if not (slides["cohort"] == INTERNAL).any():
         raise InputError(
             f"{table.source}: no slide is internal, so there is nothing to train on. Leave 'cohort' empty, or "
@@ -53,6 +62,9 @@ def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
         )
     for name in mask_columns:
         slides[FILE_COLUMN + name] = _mask_files(table, name, slides["cohort"] == INTERNAL)
+    drawn = (slides.filter(regex=f"^(annotation$|{FILE_COLUMN})") != "").any(axis=1)
+    if (placeless := slides["ready_made"] & drawn).any():
+        raise table.refusal(placeless, lambda _: NO_PLACES, "tiles_have_no_places")
     # Sorted, so that the order of the user's rows changes no result.
     return slides.sort_values(["patient", "path"], ignore_index=True)
 
@@ -70,11 +82,13 @@ def rows_to_filter(table: Table) -> pd.DataFrame:
 def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     """One row per region: path, x, y, width, height and the user's columns."""
     typed = table.filled("slide")
-    regions = pd.DataFrame({"path": typed.map({name: str(locate(name, table.source)) for name in typed.unique()})})
+    regions = pd.DataFrame({"path": typed.map({name: locate_slide(name, table.source) for name in typed.unique()})})
     for name in REGION_COLUMNS[1:]:
         regions[name] = _pixels(table, name)
     if (empty := (regions["width"] <= 0) | (regions["height"] <= 0)).any():
         raise table.refusal(empty, lambda _: "'width' and 'height' must be above 0.", "empty_region")
+    if (placeless := regions["path"].isin(slides["path"][slides["ready_made"]])).any():
+        raise table.refusal(placeless, lambda _: NO_PLACES, "tiles_have_no_places")
     if not regions["path"].isin(slides["path"]).any():
         raise InputError(
             f"{table.source}: none of its slides, such as '{typed.iloc[0]}', is in the slide table. Give the same "

@@ -33,7 +33,7 @@ class TilesSpec(TileShape):
 
     @model_validator(mode="after")
     def _reference_needs_macenko(self) -> Self:
-        if self.reference and self.stain != "macenko":
+        if self.reference and self.stain == "none":
             raise ValueError("'reference' needs 'stain: macenko'; remove one of them")
         return self
 

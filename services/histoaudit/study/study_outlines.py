@@ -16,11 +16,10 @@ from histoaudit.study.text import folded
 
 def outlines_of_slide(annotation: str, slide_path: str, spec: AnnotationSpec | None = None) -> Outlines:
     def origin_px() -> tuple[int, int]:
-        from histoaudit.imaging.slides import open_slide
+        from histoaudit.imaging.slides import read_header
 
         try:
-            with open_slide(Path(slide_path)) as slide:
-                return slide.origin_px
+            return read_header(slide_path).origin_px
         except SlideError:
             return 0, 0  # the slide is left out later, with its cause
 

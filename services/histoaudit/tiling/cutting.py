@@ -4,27 +4,36 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
+from histoaudit.core.errors import SlideError
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.results import KEPT
 from histoaudit.imaging import codec, filters, macenko
 from histoaudit.imaging.arrays import RGB, Mask
 from histoaudit.imaging.edits import masked_and_controls
+from histoaudit.imaging.header import not_brightfield
 from histoaudit.imaging.ink import ink_mask
 from histoaudit.imaging.marks import MARKS
 from histoaudit.imaging.reference import to_stains
 from histoaudit.imaging.slides import Slide
-from histoaudit.tiling.grid import Grid
-from histoaudit.tiling.survey import TileSurvey, survey_tile
+from histoaudit.tiling.glass import Glass, find_glass
+from histoaudit.tiling.grid import Grid, runs
+from histoaudit.tiling.survey import TileSurvey, survey_glass, survey_tile
 
 BLOCK_SIDE_PX = 3072  # stored tiles on a block's edge are decoded twice, so blocks are large
 THUMBNAIL_SIDE_PX = 1024
 THUMBNAIL_SAMPLES = 4  # per thumbnail pixel and axis
+DARK_FIELD_GREY = 32
+BRIGHT_GREY = 160
+MIN_BRIGHT_SHARE = 0.01
+SLIDE_FIT_TILES = 64
+SLIDE_FIT_PIXELS = 64 * 128**2
 
 
 @dataclass(frozen=True)
@@ -44,17 +53,46 @@ class Cutter:
     def __init__(self, slide: Slide, grid: Grid, recipe: TileRecipe, mark: str = "", for_audit: bool = False) -> None:
         self.slide, self.grid, self.recipe, self._mark, self._for_audit = slide, grid, recipe, mark, for_audit
         self._target = to_stains(recipe.reference)
+        self._glass: Glass | None = None
+        self._slide_stains: macenko.Stains | None = None
         self._cell_px = int(np.clip(THUMBNAIL_SIDE_PX // max(grid.columns, grid.rows), 1, recipe.size_px))
         self.thumbnail = np.empty((grid.rows * self._cell_px, grid.columns * self._cell_px, 3), np.uint8)
 
     def tiles(self, pool: Executor, ahead: int) -> Iterator[Tile]:
         step = max(1, BLOCK_SIDE_PX // self.grid.side_level_px)
-        blocks = itertools.product(_runs(self.grid.rows, step), _runs(self.grid.columns, step))
+        if not self._mark:  # which could turn glass into a kept tile
+            self._glass = find_glass(self.slide, self.grid, pool, ahead)
+        if self.recipe.stain == "macenko_per_slide":
+            self._slide_stains = self._fit_slide(pool, ahead)
+        blocks = itertools.product(runs(self.grid.rows, step), runs(self.grid.columns, step))
         for block in map_ahead(pool, self._cut_block, blocks, ahead):
             yield from block
+        self._require_bright_field()
+
+    def _fit_slide(self, pool: Executor, ahead: int) -> macenko.Stains:
+        """On the pooled pixels of a seeded sample of the kept tiles, but for inked ones."""
+        grid = self.grid
+        places = np.argwhere(~self._glass.certain if self._glass else np.ones((grid.rows, grid.columns), bool))
+        stride = max(1, int(self.recipe.size_px * (SLIDE_FIT_TILES / SLIDE_FIT_PIXELS) ** 0.5))
+
+        def sample(place: list[int]) -> RGB | None:
+            y, x = (number * grid.side_level0_px for number in place)
+            raw = self._raw(self.slide.read(x, y, grid.level, grid.side_level_px, grid.side_level_px))
+            if filters.rejection(raw) or ink_mask(raw, self.recipe.mpp) is not None:
+                return None
+            return raw[::stride, ::stride].copy()
+
+        with closing(map_ahead(pool, sample, np.random.default_rng(0).permutation(places).tolist(), ahead)) as samples:
+            tissue = list(itertools.islice((each for each in samples if each is not None), SLIDE_FIT_TILES))
+        try:
+            return macenko.fit(np.array(tissue, np.uint8))
+        except macenko.StainFitError:
+            raise SlideError("does not show two stains. Check that it shows H&E tissue.", "no_tiles") from None
 
     def _cut_block(self, block: tuple[range, range]) -> list[Tile]:
         rows, columns = block
+        if self._glass and self._glass.certain[rows.start : rows.stop, columns.start : columns.stop].all():
+            return self._skip_block(self._glass.colours, rows, columns)
         side_level0, side = self.grid.side_level0_px, self.grid.side_level_px
         tops, lefts = ([round(i * side_level0 / self.grid.downsample) for i in range(len(run))] for run in block)
         x_level0, y_level0 = columns.start * side_level0, rows.start * side_level0
@@ -64,12 +102,27 @@ class Cutter:
             self._finish(column * side_level0, row * side_level0, pixels[top : top + side, left : left + side])
             for row, top in zip(rows, tops, strict=True)
             for column, left in zip(columns, lefts, strict=True)
+            if not self.slide.tile_files or self.slide.tile_file_at(column * side_level0, row * side_level0) is not None
         ]
 
-    def _finish(self, x: int, y: int, pixels: RGB) -> Tile:
+    def _skip_block(self, colours: RGB, rows: range, columns: range) -> list[Tile]:
+        cell, side = self._cell_px, self.grid.side_level0_px
+        small = colours[rows.start : rows.stop, columns.start : columns.stop].repeat(cell, 0).repeat(cell, 1)
+        self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
+        return [
+            Tile(column * side, row * side, "background", None, b"", self._glass_survey(colours[row, column]))
+            for row, column in itertools.product(rows, columns)
+        ]
+
+    def _glass_survey(self, colour: RGB) -> TileSurvey | None:
+        return survey_glass(colour, self.recipe.size_px, self.grid) if self._for_audit else None
+
+    def _raw(self, pixels: RGB) -> RGB:
         raw = _resized(pixels, self.recipe.size_px)
-        if self._mark:
-            raw = MARKS[self._mark](raw, _seeded_by(raw))
+        return MARKS[self._mark](raw, _seeded_by(raw)) if self._mark else raw
+
+    def _finish(self, x: int, y: int, pixels: RGB) -> Tile:
+        raw = self._raw(pixels)
         status, image, stains = filters.rejection(raw) or KEPT, None, b""
         if status == KEPT:
             try:
@@ -86,9 +139,9 @@ class Cutter:
 
     def _prepared(self, raw: RGB) -> tuple[bytes, bytes]:
         """The stored image, and the stains that normalisation took from it."""
-        if self.recipe.stain != "macenko":
+        if self.recipe.stain == "none":
             return codec.encode(raw, self.recipe.encoding), b""
-        own = macenko.fit(raw)
+        own = self._slide_stains or macenko.fit(raw)
         return codec.encode(macenko.restained(raw, own, self._target), self.recipe.encoding), own.packed()
 
     def _ink_edits(self, raw: RGB, ink: Mask) -> tuple[bytes, ...]:
@@ -99,16 +152,18 @@ class Cutter:
         except macenko.StainFitError:  # nothing but ink
             return ()
 
+    def _require_bright_field(self) -> None:
+        """H&E on a black fill still shows some glass."""
+        grey = filters.grey_levels(self.thumbnail)
+        if np.median(grey) < DARK_FIELD_GREY and np.mean(grey >= BRIGHT_GREY) < MIN_BRIGHT_SHARE:
+            raise not_brightfield("is dark all over, as a fluorescence image is")
+
     def _draw_thumbnail(self, pixels: RGB, rows: range, columns: range) -> None:
         cell = self._cell_px
         stride = max(1, self.grid.side_level_px // (cell * THUMBNAIL_SAMPLES))
         sparse = Image.fromarray(pixels[::stride, ::stride])
         small = np.asarray(sparse.resize((len(columns) * cell, len(rows) * cell), Image.Resampling.BOX))
         self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
-
-
-def _runs(count: int, step: int) -> list[range]:
-    return [range(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def _resized(pixels: RGB, size_px: int) -> RGB:

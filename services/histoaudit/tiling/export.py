@@ -12,22 +12,25 @@ import pyarrow as pa
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.files import atomic_write
 from histoaudit.core.packs import PACK_SCHEMA, PackRow, write_pack
+from histoaudit.core.places import Address
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide
 from histoaudit.study.annotations import read_outlines
+from histoaudit.study.cohort import NO_PLACES
 from histoaudit.study.outlines import tile_boxes
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import Grid, plan_grid
 from histoaudit.tiling.stain_reference import fit_reference
 
 LABELLED_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("label", pa.string()))
+FOLDER_PACK_SCHEMA = LABELLED_PACK_SCHEMA.append(pa.field("file", pa.string()))
 
 
 def export_tiles(
-    path: Path,
+    path: Address,
     table: Path,
     recipe: TileRecipe,
     slide_mpp: float | None,
@@ -45,7 +48,9 @@ def export_tiles(
             on_progress(counts.total(), labels.size)
             if tile.image is not None:
                 label = labels[tile.y_level0 // grid.side_level0_px, tile.x_level0 // grid.side_level0_px]
-                yield {"x": tile.x_level0, "y": tile.y_level0, "image": tile.image, "label": label}
+                row = {"x": tile.x_level0, "y": tile.y_level0, "image": tile.image, "label": label}
+                number = slide.tile_file_at(tile.x_level0, tile.y_level0) if slide.tile_files else None
+                yield row if number is None else row | {"file": slide.tile_files[number]}
         if not counts[KEPT]:
             raise SlideError(
                 f"has no usable tile ({', '.join(sorted(counts))}). Check that it shows H&E tissue.",
@@ -57,17 +62,17 @@ def export_tiles(
         labels = _labels(slide, grid, annotation)
         with atomic_write(table) as file:
             facts = {"recipe": recipe.model_dump(mode="json"), "side_level0_px": grid.side_level0_px}
-            write_pack(file, rows(), LABELLED_PACK_SCHEMA, **facts)
+            write_pack(file, rows(), FOLDER_PACK_SCHEMA if slide.tile_files else LABELLED_PACK_SCHEMA, **facts)
     return counts
 
 
-def reference_from(path: Path) -> StainReference:
+def reference_from(path: Address) -> StainReference:
     with _opened(path) as slide:
         return fit_reference(slide)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Slide]:
+def _opened(path: Address) -> Iterator[Slide]:
     try:
         with open_slide(path) as slide:
             yield slide
@@ -79,6 +84,8 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     """One label for each row and column of the grid."""
     if annotation is None:
         return np.full((grid.rows, grid.columns), "", object)
+    if slide.tile_files:
+        raise InputError(f"{annotation}: {NO_PLACES}", "tiles_have_no_places")
     outlines = read_outlines(annotation, lambda: slide.origin_px)
     if outlines.miss(slide.width_px, slide.height_px):
         raise InputError(

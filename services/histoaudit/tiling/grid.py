@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from histoaudit.core.errors import SlideError
 from histoaudit.imaging.resolution import HOW_TO_GIVE_MPP, MPP_TOLERANCE, level_for
-from histoaudit.imaging.slides import Slide
+from histoaudit.imaging.slides import SlideHeader
 
 MAX_ENLARGEMENT = 1.5
 MAX_TILE_READ_PX = 16_384
@@ -27,7 +27,7 @@ class Grid:
         return round(self.side_level0_px / self.downsample)
 
 
-def plan_grid(slide: Slide, slide_mpp: float, size_px: int, mpp: float) -> Grid:
+def plan_grid(slide: SlideHeader, slide_mpp: float, size_px: int, mpp: float) -> Grid:
     scale = mpp / slide_mpp
     if scale < 1 / MAX_ENLARGEMENT:
         raise SlideError(
@@ -38,6 +38,8 @@ def plan_grid(slide: Slide, slide_mpp: float, size_px: int, mpp: float) -> Grid:
     if abs(round(scale) / scale - 1) <= MPP_TOLERANCE + 1e-9:
         scale = round(scale)
     side_px = round(size_px * scale)
+    if slide.tile_files:
+        side_px = _within_files(side_px, slide.tile_file_px, slide_mpp)
     columns, rows = slide.width_px // side_px, slide.height_px // side_px
     if columns * rows == 0:
         raise SlideError(
@@ -54,3 +56,19 @@ def plan_grid(slide: Slide, slide_mpp: float, size_px: int, mpp: float) -> Grid:
             "too_large",
         )
     return grid
+
+
+def runs(count: int, step: int) -> list[range]:
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _within_files(side_px: int, file_px: int, slide_mpp: float) -> int:
+    """A ready-made tile is used whole, or cut into equal tiles. None is cropped, and no two are joined."""
+    across = max(1, round(file_px / side_px))
+    if file_px % across or abs(file_px / across / side_px - 1) > MPP_TOLERANCE:
+        raise SlideError(
+            f"has tiles of {file_px} px, which do not divide into tiles of the size asked for ({side_px} of their "
+            f"pixels). Ask for {file_px} px at {slide_mpp:g} um.",
+            "uneven_tiles",
+        )
+    return file_px // across

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import closing
 
 import grpc
 import pandas as pd
@@ -15,6 +15,7 @@ from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
+from histoaudit.core.slide_copies import DiskBudget, LocalCopy
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tables import put_table
@@ -22,10 +23,10 @@ from histoaudit.core.tile_lists import TILE_VARIANTS
 from histoaudit.imaging.codec import encode
 from histoaudit.imaging.marks import MARKS
 from histoaudit.imaging.resolution import pixel_size
-from histoaudit.imaging.slides import open_slide
+from histoaudit.imaging.slides import open_copy
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import plan_grid
-from histoaudit.tiling.sources import allowed_path, slide_digest
+from histoaudit.tiling.sources import AllowedSlides, slide_digest
 from histoaudit.tiling.stain_reference import fit_reference
 from histoaudit.tiling.survey import SlideSurvey, fingerprint
 from histoaudit.v1 import tiling_pb2 as pb
@@ -40,7 +41,7 @@ PROGRESS_EVERY_TILES = 64
 class TilingServicer(Servicer, rpc.TilingServiceServicer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._roots = {Path(root).resolve() for root in settings.slide_roots}
+        self._allowed, self._disk = AllowedSlides(settings), DiskBudget(int(settings.download_gib * 2**30))
         self._pool = ThreadPoolExecutor(settings.threads, "histoaudit-tiling")  # shared, so calls share the cores
 
     def register(self, server: grpc.Server) -> None:
@@ -51,19 +52,20 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
             if request.mark and request.mark not in MARKS:
                 raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value")
             recipe = from_message(request.recipe, TileRecipe)
-            path = allowed_path(request.slide.path, self._roots)
+            copy = LocalCopy(self._allowed.find(request.slide.path), self._disk)
             mpp = request.slide.mpp if request.slide.HasField("mpp") else None
-            digest = slide_digest(store, path)
 
             def compute() -> Product:
-                with open_slide(path) as slide:
+                with open_copy(copy) as slide:
                     grid = plan_grid(slide, pixel_size(slide, mpp), recipe.size_px, recipe.mpp)
                     return self._tile(
                         store, digest, Cutter(slide, grid, recipe, request.mark, for_audit=True), on_progress
                     )
 
             parameters = {"recipe": recipe.model_dump(mode="json"), "slide_mpp": mpp, "mark": request.mark}
-            return TILING.run_once(store, {"slide": digest}, parameters, compute, slide=digest)
+            with closing(copy):
+                digest = slide_digest(store, copy)
+                return TILING.run_once(store, {"slide": digest}, parameters, compute, slide=digest)
 
         return self.answer(context, request.tenant, pb.TileSlideResponse, work)
 
@@ -71,14 +73,15 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
         self, request: pb.FitStainReferenceRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.FitStainReferenceResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            path = allowed_path(request.slide.path, self._roots)
-            digest = slide_digest(store, path)
+            copy = LocalCopy(self._allowed.find(request.slide.path), self._disk)
 
             def compute() -> Product:
-                with open_slide(path) as slide:
+                with open_copy(copy) as slide:
                     return Product({}, fit_reference(slide).model_dump(mode="json"))
 
-            return STAIN_REFERENCE.run_once(store, {"slide": digest}, {}, compute, slide=digest)
+            with closing(copy):
+                digest = slide_digest(store, copy)
+                return STAIN_REFERENCE.run_once(store, {"slide": digest}, {}, compute, slide=digest)
 
         return self.answer(context, request.tenant, pb.FitStainReferenceResponse, work)
 
@@ -118,6 +121,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
             "width_px": cutter.slide.width_px,
             "height_px": cutter.slide.height_px,
             **{name: getattr(grid, name) for name in ("slide_mpp", "side_level0_px", "columns", "rows")},
+            "colour_profile": "not applied" if cutter.slide.has_colour_profile else "none",
             "measures": survey.measures(cutter.slide, grid, cutter.recipe),
         }
         return Product(objects, summary)

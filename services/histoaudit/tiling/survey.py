@@ -31,11 +31,20 @@ class TileSurvey:
 
 
 def survey_tile(tile: RGB, ink: Mask | None, kept: bool, grid: Grid) -> TileSurvey:
-    stride = max(1, int(len(tile) * (grid.columns * grid.rows / SLIDE_SAMPLE_PIXELS) ** 0.5)) | 1
+    stride = _stride(len(tile), grid)
     pixels = tile[::stride, ::stride].reshape(-1, 3).copy()
     if ink is not None:
         pixels = pixels[~ink[::stride, ::stride].ravel()]
     return TileSurvey(pixels, 0.0 if ink is None else float(ink.mean()), *(_detail(tile) if kept else (None, None)))
+
+
+def survey_glass(colour: RGB, size_px: int, grid: Grid) -> TileSurvey:
+    """For a tile that was not read. It weighs as much as one that was."""
+    return TileSurvey(colour[None].repeat(len(range(0, size_px, _stride(size_px, grid))) ** 2, 0), 0.0, None, None)
+
+
+def _stride(size_px: int, grid: Grid) -> int:
+    return max(1, int(size_px * (grid.columns * grid.rows / SLIDE_SAMPLE_PIXELS) ** 0.5)) | 1
 
 
 def _detail(tile: RGB) -> tuple[float, float]:

@@ -1,0 +1,117 @@
+"""Users' slides on an S3 server."""
+
+import errno
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO
+
+from minio.datatypes import Object
+from minio.error import S3Error
+
+from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.places import S3_SCHEME, Entry
+from histoaudit.core.s3 import s3_client, s3_errors
+from histoaudit.core.settings import Settings
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+READ_AHEAD_BYTES = 64 << 10
+CHUNK_BYTES = 1 << 20
+
+
+class S3Place:
+    """One bucket. Every read names the version that was listed, so that two versions are never mixed."""
+
+    def __init__(self, address: str, settings: Settings) -> None:
+        self._bucket = address.removeprefix(S3_SCHEME).partition("/")[0]
+        self._root = S3_SCHEME + self._bucket
+        if not BUCKET.fullmatch(self._bucket):
+            raise InputError(f"{self._root}: is not the name of a bucket. Write s3://BUCKET/KEY.", "bad_address")
+        self._client = s3_client(self._root, settings)
+
+    def entry(self, address: str) -> Entry:
+        try:
+            with self._errors():
+                return self._entry(self._client.stat_object(self._bucket, self._key(address)))
+        except FileNotFoundError:
+            if self.listing(address, 1):
+                return Entry(address, is_folder=True)
+            raise
+
+    def listing(self, folder: str, most: int) -> list[Entry]:
+        prefix = "" if folder == self._root else self._key(folder) + "/"
+        with self._errors():
+            found = (each for each in self._client.list_objects(self._bucket, prefix) if each.object_name != prefix)
+            return [self._entry(each) for each in itertools.islice(found, most)]
+
+    def open(self, file: Entry, mirror: BinaryIO | None = None) -> BinaryIO:
+        """What is read is also written to the same offsets of `mirror`."""
+        return io.BufferedReader(_RangedFile(self, file, mirror), READ_AHEAD_BYTES)
+
+    def chunks(self, file: Entry, offset: int = 0, length: int = 0) -> Iterator[bytes]:
+        with self._errors():
+            same_version = {"If-Match": f'"{file.version}"'}
+            response = self._client.get_object(self._bucket, self._key(file.address), offset, length, {**same_version})
+            try:
+                yield from response.stream(CHUNK_BYTES)
+            finally:
+                response.close()
+                response.release_conn()
+
+    def _key(self, address: str) -> str:
+        key = address.removeprefix(self._root).removeprefix("/")
+        if {"", ".", ".."} & set(key.split("/")):  # servers disagree on what these mean
+            raise InputError(
+                f"{self._root}: a key is empty, or has '//', '.' or '..' in it. Correct it.", "bad_address"
+            )
+        return key
+
+    def _entry(self, found: Object) -> Entry:
+        address = f"{self._root}/{str(found.object_name).removesuffix('/')}"
+        return Entry(address, found.is_dir, found.size or 0, found.etag or "")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        with s3_errors(self._root):
+            try:
+                yield
+            except S3Error as error:
+                if error.code == "NoSuchKey":
+                    raise FileNotFoundError(errno.ENOENT, "no such object") from None
+                if error.code == "PreconditionFailed":
+                    raise UnavailableError("A slide changed while it was read. Try again.", "slide_changed") from None
+                if error.code == "InvalidObjectState":
+                    raise OSError(0, "it is archived, and must be restored") from None
+                raise
+
+
+class _RangedFile(io.RawIOBase):
+    def __init__(self, place: S3Place, file: Entry, mirror: BinaryIO | None) -> None:
+        self._place, self._file, self._mirror, self._position = place, file, mirror, 0
+        self.name = file.name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer).cast("B")
+        if (length := min(len(view), self._file.size_bytes - self._position)) <= 0:
+            return 0
+        view[:length] = b"".join(self._place.chunks(self._file, self._position, length))
+        if self._mirror:
+            self._mirror.seek(self._position)
+            self._mirror.write(view[:length])
+        self._position += length
+        return length

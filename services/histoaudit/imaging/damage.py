@@ -1,0 +1,52 @@
+"""Finds the damage that decoders pass over, which would otherwise be read as flat grey or as glass."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import openslide
+import simplejpeg
+
+from histoaudit.core.errors import SlideError
+
+JPEG_DAMAGE_WORDS = ("corrupt", "premature")
+JPEG2000_END = b"\xff\xd9"
+JPEG2000_PADDING_BYTES = 4
+LOST_SECTOR = bytes(512)
+
+
+def check_jpeg(data: bytes) -> None:
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:  # it also refuses rare but sound kinds of JPEG
+        if any(word in str(error).lower() for word in JPEG_DAMAGE_WORDS):
+            raise
+
+
+def check_jpeg2000(data: bytes) -> None:
+    """JPEG 2000 has no checksum, and takes zeros for empty packets. Coded pixels never hold so many in a row."""
+    coded = data.rstrip(b"\0")
+    if JPEG2000_END not in coded[-JPEG2000_PADDING_BYTES:] or LOST_SECTOR in coded:
+        raise ValueError("a JPEG 2000 tile is cut short or partly erased")
+
+
+@contextmanager
+def as_slide_error() -> Iterator[None]:
+    """Messages here name no file: the caller knows which slide it asked for."""
+    try:
+        yield
+    except (
+        openslide.OpenSlideError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        SyntaxError,
+        # What tifffile and pydicom raise on a broken header:
+        ArithmeticError,
+        EOFError,
+        LookupError,
+        TypeError,
+        struct.error,
+    ) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SlideError(f"cannot be read ({cause}). Copy or scan it again.", "unreadable_slide") from None

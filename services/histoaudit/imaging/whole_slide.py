@@ -1,0 +1,121 @@
+"""The formats that OpenSlide reads."""
+
+import functools
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import openslide
+import tifffile
+from numpy.typing import NDArray
+
+from histoaudit.imaging.arrays import RGB
+from histoaudit.imaging.damage import as_slide_error, check_jpeg2000
+from histoaudit.imaging.header import Slide, not_brightfield, on_white, positive_number, require_within_limits
+from histoaudit.imaging.tiff_levels import TiffLevel, pages_of
+
+SCANNER_PROPERTIES = (
+    "openslide.vendor",
+    "aperio.ScanScope ID",
+    "tiff.Model",
+    "leica.device-model",
+    "philips.DICOM_DEVICE_SERIAL_NUMBER",
+    "dicom.ManufacturerModelName",
+    "dicom.DeviceSerialNumber",
+)
+LIGHT_PROPERTIES = (
+    "mirax.GENERAL.SLIDE_TYPE",
+    "dicom.OpticalPathSequence[0].IlluminationTypeCodeSequence[0].CodeMeaning",
+)
+APERIO_COMPRESSION = re.compile(r"\S+ Q=\d+")
+PAGES_ARE_LEVELS = ("aperio", "generic-tiff", "philips")
+NDPI_FILTER_SET_TAG = 65434
+DARK_FIELD_LEVEL = 64
+GLANCE_PX = 1024
+PIXEL_DATA_HEADER_BYTES = 12
+
+
+class WholeSlide(Slide):
+    """`tiff` is the same file, if it is a TIFF. `dicom_files` are all those of the series."""
+
+    def __init__(
+        self, handle: openslide.OpenSlide, tiff: tifffile.TiffFile | None, dicom_files: Sequence[Path]
+    ) -> None:
+        self._handle, self._tiff, self._unchecked = handle, tiff, list(dicom_files)
+        self._lock = threading.Lock()
+        properties = handle.properties
+        self._vendor = properties[openslide.PROPERTY_NAME_VENDOR]
+        self.width_px, self.height_px = handle.dimensions
+        self.downsamples = handle.level_downsamples
+        for level in range(handle.level_count):
+            width, height = (
+                int(properties.get(f"openslide.level[{level}].tile-{side}", 0)) for side in ("width", "height")
+            )
+            require_within_limits(self.width_px, self.height_px, width * height)
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.origin_px = left, top
+        across, down = (positive_number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
+        self.stated_mpp = (across, down or across) if across else None
+        self.objective_power = positive_number(properties.get(openslide.PROPERTY_NAME_OBJECTIVE_POWER))
+        self.scanner = " ".join(properties[name] for name in SCANNER_PROPERTIES if name in properties)
+        stated = APERIO_COMPRESSION.search(properties.get(openslide.PROPERTY_NAME_COMMENT, ""))
+        self.compression = stated[0] if stated else "not stated"
+        self.has_colour_profile = "openslide.icc-size" in properties
+        self._require_brightfield()
+
+    def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
+        with as_slide_error():
+            x, y = x_level0 / self.downsamples[level], y_level0 / self.downsamples[level]
+            with self._lock:
+                self._check_dicom_frames()
+                stored = self._stored_levels.get(level)
+            # OpenSlide interpolates between pixels, and makes up missing tiles from other levels: that is left to it.
+            if stored and self._vendor == "aperio" and stored.is_complete_jpeg and x.is_integer() and y.is_integer():
+                return stored.read(int(x), int(y), width_px, height_px)
+            if stored:
+                stored.check(int(x), int(y), width_px + 1, height_px + 1)
+            return on_white(self._handle.read_region((x_level0, y_level0), level, (width_px, height_px)))
+
+    def stored_tiles(self, level: int) -> NDArray[np.int64]:
+        with as_slide_error(), self._lock:
+            stored = self._stored_levels.get(level)
+        return stored.stored_tiles(self.downsamples[level]) if stored else super().stored_tiles(level)
+
+    @functools.cached_property
+    def _stored_levels(self) -> dict[int, TiffLevel]:
+        if self._tiff is None or self._vendor not in PAGES_ARE_LEVELS:
+            return {}
+        by_size = {(page.imagewidth, page.imagelength): page for page in pages_of(self._tiff)[::-1] if page.is_tiled}
+        sizes = enumerate(self._handle.level_dimensions)
+        return {level: TiffLevel(by_size[size], tags_overrule_jfif=True) for level, size in sizes if size in by_size}
+
+    def _check_dicom_frames(self) -> None:
+        """All at the first read, since only OpenSlide knows which frames a region needs."""
+        while self._unchecked:
+            import pydicom
+            from pydicom.encaps import generate_frames
+            from pydicom.uid import JPEG2000TransferSyntaxes
+
+            with self._unchecked[-1].open("rb") as file:
+                header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["NumberOfFrames"])
+                if header.file_meta.TransferSyntaxUID in JPEG2000TransferSyntaxes:
+                    file.seek(PIXEL_DATA_HEADER_BYTES, 1)
+                    for frame in generate_frames(file, number_of_frames=header.get("NumberOfFrames", 1)):
+                        check_jpeg2000(frame)
+            self._unchecked.pop()
+
+    def _require_brightfield(self) -> None:
+        if any("fluoresc" in self._handle.properties.get(name, "").lower() for name in LIGHT_PROPERTIES):
+            raise not_brightfield("is a fluorescence scan")
+        first = self._tiff.pages.first if self._tiff else None
+        if first and self._vendor == "generic-tiff" and first.photometric == tifffile.PHOTOMETRIC.MINISBLACK:
+            raise not_brightfield("has grey pages, as the channels of a fluorescence scan are")
+        # The tag's meaning is not published, so the pixels must agree with it.
+        if first and (filter_set := first.tags.valueof(NDPI_FILTER_SET_TAG)) and self._is_dark():
+            raise not_brightfield(f"is a fluorescence scan, through the filter '{filter_set}'")
+
+    def _is_dark(self) -> bool:
+        width, height = (min(side, GLANCE_PX) for side in self._handle.level_dimensions[-1])
+        return bool(np.median(self.read(0, 0, len(self.downsamples) - 1, width, height)) < DARK_FIELD_LEVEL)
