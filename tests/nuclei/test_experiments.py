@@ -1,15 +1,24 @@
+import itertools
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from histoaudit.core.results import MASK_AREA_COLUMN, masking_column
 from histoaudit.imaging.codec import encode
+from histoaudit.imaging.edits import masked_and_controls
 from histoaudit.imaging.nuclei import UNTYPED
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.networks import Scorer, as_input, new_network
+from histoaudit.statistics.challenges import Context
+from histoaudit.statistics.feature import feature_of
 from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
-from tests.support.nuclei import DISC_TYPES, discs, unsettle
+from histoaudit.statistics.units import Cohort
+from tests.support.cohorts import claim
+from tests.support.nuclei import DISC_TYPES, consep, discs, unsettle
 
 CPU = torch.device("cpu")
 
@@ -87,3 +96,29 @@ def test_the_papers_masking_equals_zeroing_the_stem_of_the_plain_network(archite
             expected.append(network(as_input(own.pixels[None], CPU)).item())
     assert scores[0] == pytest.approx(expected[:2], rel=1e-4)
     assert scores[0, 0] != pytest.approx(expected[2], rel=1e-3)
+
+
+def check_of_a_model_that_reads_darkness(shares_masked, subject):
+    """The label is planted as darkness, and a share of each class's nuclei is called the feature."""
+    rows, rng = [], np.random.default_rng(0)
+    fields = [consep(f"train_{number}") for number in (1, 3, 6, 7, 8, 10, 13, 17, 19, 20, 23, 24)]
+    for number, (example, y, x) in enumerate(itertools.product(fields, range(0, 800, 200), range(0, 800, 200))):
+        window, label = np.s_[y : y + 200 : 2, x : x + 200 : 2], number % 2 == 0
+        tile = (example.pixels[window] * (0.85 if label else 1)).astype(np.uint8)
+        nuclei = example.nuclei.instances[window]
+        chosen = (nuclei > 0) & (rng.random(len(example.nuclei) + 1) < shares_masked[label])[nuclei]
+        row = {"patient": str(number), "slide": str(number), "fold": 0, "label": label, "score": -tile.mean()}
+        masks = {"": chosen, masking_column("audit", 0): nuclei > 0} if subject == "nuclei" else {"": chosen}
+        for prefix, mask in masks.items():
+            arms = [prefix + arm for arm in ("masked", *(f"control_{draw}" for draw in range(5)))]
+            row |= dict(zip(arms, -masked_and_controls(tile, mask, 0.5, 5, rng).mean(axis=(1, 2, 3)), strict=True))
+        rows.append(row | ({MASK_AREA_COLUMN: chosen.mean()} if subject == "mask" else {}))
+    return feature_of(Cohort(pd.DataFrame(rows), "patient"), Context(claim(relies_on="x"), True, 1))
+
+
+def test_a_feature_that_lies_in_one_class_does_not_clear_a_shortcut():
+    unguarded, typed, own = (check_of_a_model_that_reads_darkness((0.1, 0.9), each) for each in ("", "nuclei", "mask"))
+
+    assert unguarded.outcome == "pass"
+    assert typed.outcome != "pass"
+    assert own.outcome == "not_run"

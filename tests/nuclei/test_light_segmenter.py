@@ -117,7 +117,8 @@ def test_test_images_are_not_trained_on_by_default(tmp_path):
     [
         (lambda numbers: numbers, [], "0 types are named"),
         (lambda numbers: numbers[:50], DISC_TYPES, "must be equal"),
-        (lambda numbers: 255 * (numbers > 0), DISC_TYPES, "one value for all nuclei"),
+        (lambda numbers: 255 * (numbers > 0), DISC_TYPES, "as a map of classes does"),
+        (lambda numbers: (1 + numbers % 3) * (numbers > 0), DISC_TYPES, "as a map of classes does"),
         (lambda numbers: 0 * numbers, DISC_TYPES, "no nucleus"),
     ],
 )

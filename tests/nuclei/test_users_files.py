@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import cv2
@@ -12,7 +13,7 @@ from histoaudit.imaging.mask_images import read_mask
 from histoaudit.imaging.nuclei import UNTYPED, Nuclei
 from histoaudit.segmentation.drawn import drawing_from, drawn_table
 from histoaudit.segmentation.metrics import compare
-from histoaudit.study.shape_files import SlideFacts, read_shapes
+from histoaudit.study.shape_files import SlideFacts, read_feature, read_nuclei
 from tests.support.needs import shared
 from tests.support.nuclei import CONSEP_TYPES, consep
 
@@ -65,11 +66,11 @@ def test_hovernets_json_gives_back_its_nuclei_at_the_slides_scale(tmp_path, magn
 def test_hovernets_numbers_need_names_and_its_magnification_needs_the_slides(tmp_path):
     path = written(tmp_path, {"mag": 40, "nuc": {"5": {"contour": [[2, 2], [9, 2], [9, 9]], "type": 4}}})
 
-    assert read_shapes(path, SLIDE, PANNUKE_TYPES).names == ["inflammatory"]
+    assert read_nuclei(path, SLIDE, PANNUKE_TYPES).names == ["inflammatory"]
     with pytest.raises(InputError, match="0 types are named"):
-        read_shapes(path, SLIDE, ())
+        read_nuclei(path, SLIDE, ())
     with pytest.raises(InputError, match="cannot be related"):
-        read_shapes(path, SlideFacts(400, 400, None), PANNUKE_TYPES)
+        read_nuclei(path, SlideFacts(400, 400, None), PANNUKE_TYPES)
 
 
 def test_a_cells_nucleus_is_read_and_the_region_around_the_cells_is_not(tmp_path):
@@ -88,12 +89,12 @@ def test_a_cells_nucleus_is_read_and_the_region_around_the_cells_is_not(tmp_path
 
 
 def test_files_that_qupath_and_imagescope_wrote_are_read():
-    old = read_shapes(
+    old = read_nuclei(
         shared("annotations/qupath/old_list_annotation_with_cells.json"), SlideFacts(10**5, 10**5, None), ()
     )
     path = shared("slides/TCGA-5P-A9K0-01Z-00-DX1_2.xml")
 
-    monusac = read_shapes(path, SlideFacts(756, 763, 40.0), ())
+    monusac = read_nuclei(path, SlideFacts(756, 763, 40.0), ())
 
     assert {"Cell", "Nucleus"} <= set(old.names)
     assert len(monusac.areas) == path.read_text().count("<Region ")
@@ -110,14 +111,15 @@ def test_files_that_qupath_and_imagescope_wrote_are_read():
         ([feature({"type": "Polygon", "coordinates": "x"})], "malformed"),
         ([feature({"type": "Point", "coordinates": [1, 2]})], "points, lines"),
         ([feature(square(1, 1, 9), "cell")], "cells without a nucleus"),
+        ([feature(square(0, 0, 300), "annotation", "Tumor")], "are no nuclei"),
         ([feature(square(500, 500, 9))], "beyond the slide"),
         ([feature(square(1, 1, 1e300))], "not a number of pixels"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_is_not_outlines_is_never_read_as_empty(tmp_path, document, cause):
     with pytest.raises(InputError, match=rf"nuclei\.json: .*{cause}"):
-        read_shapes(written(tmp_path, document), SLIDE, ())
+        read_nuclei(written(tmp_path, document), SLIDE, ())
 
 
 def test_a_slide_without_nuclei_has_an_empty_drawing(tmp_path):
@@ -165,5 +167,22 @@ def test_a_photograph_is_not_taken_for_a_mask():
 
 
 def test_qupath_counts_from_the_scanned_area(tmp_path):
-    shapes = read_shapes(written(tmp_path, [feature(square(1, 2, 9))]), SlideFacts(400, 400, None, (300, 100)), ())
+    shapes = read_nuclei(written(tmp_path, [feature(square(1, 2, 9))]), SlideFacts(400, 400, None, (300, 100)), ())
     assert shapes.areas[0].bounds == (301, 102, 310, 111)
+
+
+def test_a_few_cells_without_a_nucleus_and_gzip_are_ordinary(tmp_path):
+    cells = [feature(square(9 * n, 0, 8), "cell", nucleusGeometry=square(9 * n, 0, 4) if n else None) for n in range(9)]
+    (path := tmp_path / "cells.geojson.gz").write_bytes(gzip.compress(json.dumps(cells).encode()))
+    assert len(drawn_table(path, SLIDE, ())) == 8
+
+
+@pytest.mark.parametrize(
+    "other", [feature(square(0, 0, 8), name="Gland"), feature(square(0, 0, 8), "annotation", "Stroma")]
+)
+def test_a_features_file_must_hold_one_kind_of_thing(tmp_path, other):
+    gland = feature(square(100, 100, 200), "annotation", "Gland")
+
+    assert read_feature(written(tmp_path, [gland]), SLIDE).areas[0].area == 200**2
+    with pytest.raises(InputError, match="the feature is unclear"):
+        read_feature(written(tmp_path, [gland, other]), SLIDE)

@@ -7,9 +7,17 @@ from dataclasses import dataclass
 import pandas as pd
 
 from histoaudit.core.messages import to_message
-from histoaudit.core.nuclei import Expectation, FeatureSource, type_number
+from histoaudit.core.nuclei import NUCLEI, Expectation, FeatureSource, type_number
 from histoaudit.core.packs import locator_columns
-from histoaudit.core.results import ATTRIBUTE_COLUMN, MASKING_FORMS, MEASURED_COLUMN, Audit, Claim, masking_column
+from histoaudit.core.results import (
+    ATTRIBUTE_COLUMN,
+    MASK_AREA_COLUMN,
+    MASKING_FORMS,
+    MEASURED_COLUMN,
+    Audit,
+    Claim,
+    masking_column,
+)
 from histoaudit.core.stages import Outcome
 from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import put_tile_list
@@ -68,6 +76,8 @@ def audit_task(plan: Plan, survey: pd.DataFrame, networks: list[FoldModels]) -> 
 def _masking(models: FoldModels, tiles: pd.DataFrame, expectation: Expectation, draws: int) -> Iterator[pd.DataFrame]:
     """The feature check reads the columns without a prefix."""
     types = expectation.source.types
+    if expectation.source.subject != NUCLEI:
+        yield tiles[[MASK_AREA_COLUMN]]
     for name, form in itertools.product(expectation.masked_types, MASKING_FORMS):
         scores = models.score_masked(tiles, form, types, name, draws)
         yield scores.add_prefix(masking_column(form, type_number(name, types) if name else 0))

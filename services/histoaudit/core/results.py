@@ -14,6 +14,7 @@ NO_REGION = -1  # a row that the region check leaves out
 KEPT = "kept"  # the status of a tile that no filter rejected
 ATTRIBUTE_COLUMN = "attribute:"  # prefix of a declared column in a table of scores
 MEASURED_COLUMN = "measured:"  # prefix of an undeclared property: measured:NAME or measured:NAME:PART
+MASK_AREA_COLUMN = "mask_area"  # the share of a tile that its mask covers
 MAX_SEED = 2**32 - 1
 
 Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]

@@ -14,7 +14,8 @@ from histoaudit.imaging.arrays import RGB, Floats
 from histoaudit.imaging.nuclei import Example, TypeNumbers, resampled
 from histoaudit.segmentation.hover_maps import offsets_of
 
-MAX_ZOOM = 1.2
+ZOOMS, MAX_STRETCH = (0.87, 1.33), 1.1  # tumour nuclei elsewhere are more often larger than smaller
+DARKENED_SHARE, MAX_DARKENING = 0.4, 2.4  # thick, overstained sections are common
 STAIN_SD = 0.2  # of the logarithm of each stain's strength
 HUE_SD = 0.04
 NORMALISED_SHARE = 0.3  # users may bring tiles that are normalised already
@@ -63,7 +64,7 @@ class Crops:
         """The affine map from the crop's pixels to the image's."""
         angle = rng.uniform(0, 2 * math.pi)
         turn = np.array([[math.cos(angle), -math.sin(angle)], [math.sin(angle), math.cos(angle)]])
-        linear = turn * [rng.choice((-1, 1)), 1] * MAX_ZOOM ** rng.uniform(-1, 1, 2)
+        linear = turn * [rng.choice((-1, 1)), 1] * MAX_STRETCH ** rng.uniform(-1, 1, 2) / rng.uniform(*ZOOMS)
         margin = np.minimum(self._size_px / 3, np.divide(image.size, 2))
         centre = rng.uniform(margin, image.size - margin)
         return np.column_stack([linear, centre - linear.sum(axis=1) * self._size_px / 2])
@@ -71,6 +72,7 @@ class Crops:
     def _restained(self, pixels: RGB, rng: np.random.Generator) -> RGB:
         strengths = np.diag(np.exp(rng.normal(0, STAIN_SD, 3)))
         mixing = self._to_density @ strengths @ self._to_stains + rng.normal(0, HUE_SD, (3, 3))
+        mixing *= rng.uniform(1, MAX_DARKENING) if rng.random() < DARKENED_SHARE else 1
         density = macenko.DENSITY.astype(np.float32)[pixels] @ mixing.T.astype(np.float32)
         return np.asarray((macenko.WHITE * np.exp(-density)).clip(0, 255), np.uint8)
 

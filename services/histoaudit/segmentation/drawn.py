@@ -15,7 +15,7 @@ from histoaudit.imaging.codec import decode, encode
 from histoaudit.imaging.mask_images import read_mask
 from histoaudit.imaging.nuclei import Nuclei, Shape
 from histoaudit.imaging.shapes import Box, Shapes
-from histoaudit.study.shape_files import SHAPE_SUFFIXES, SlideFacts, read_shapes
+from histoaudit.study.shape_files import SlideFacts, holds_shapes, read_feature, read_nuclei
 
 PROPORTION_TOLERANCE = 0.01
 
@@ -38,9 +38,9 @@ class SlideMask:
 
 
 def drawn_table(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | None) -> pd.DataFrame:
-    """`numbered_types` is as for `read_shapes`."""
-    if path.suffix.lower() in SHAPE_SUFFIXES:
-        shapes = read_shapes(path, slide, numbered_types)
+    """`numbered_types` names the type numbers of nuclei. None says that the file holds some other feature."""
+    if holds_shapes(path):
+        shapes = read_feature(path, slide) if numbered_types is None else read_nuclei(path, slide, numbered_types)
         return pd.DataFrame({"wkb": shapely.to_wkb(shapes.areas), "type": pd.Series(shapes.names, dtype=str)})
     height, width = (mask := read_mask(path)).shape
     if abs(height - width * slide.height_px / slide.width_px) > 1 + PROPORTION_TOLERANCE * height:

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from scipy import ndimage
+from skimage.measure import label
 
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.files import require_file
 from histoaudit.core.nuclei import MAX_TYPES, require_fine_enough
+from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.tables import METADATA_KEY
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.codec import decode
@@ -25,11 +26,12 @@ from histoaudit.imaging.shapes import Shapes
 from histoaudit.imaging.slides import open_slide
 from histoaudit.segmentation.segmenters import Segmenter
 from histoaudit.study.cohort import existing_files
-from histoaudit.study.shape_files import SHAPE_SUFFIXES, SlideFacts, read_shapes
+from histoaudit.study.shape_files import SlideFacts, holds_shapes, read_nuclei
 from histoaudit.study.tables import Table, first_line, read_table
 from histoaudit.study.text import folded, listed
 
 MAX_EXAMPLE_PIXELS = 5000 * 5000
+MAX_PARTS_PER_NUMBER = 2
 EVERY_SPLIT = "all"
 
 
@@ -43,12 +45,17 @@ class ExampleReader:
     teacher: Segmenter | None = None
     wants_types: bool = True
     types: list[str] = field(default_factory=list)
+    _met: set[str] = field(default_factory=set)
 
     def read(self, path: Path, split: str | None, usual_split: str) -> tuple[int, Iterator[Example]]:
         """How many there are, and each in turn."""
         require_file(path)
-        if (mpp := _mpp_of_tiles(path)) is not None:
-            return pq.read_metadata(path).num_rows, self._from_tiles(path, mpp)
+        if recipe := _recipe_of_tiles(path):
+            if recipe.stain != "none":  # which would turn bare stroma into nuclei
+                raise InputError(
+                    f"{path}: its tiles are normalised. Cut them again with --stain none.", "invalid_value"
+                )
+            return pq.read_metadata(path).num_rows, self._from_tiles(path, recipe.mpp)
         table = _only_split(read_table(path, ["file"]), split, usual_split)
         table.filled("file")
         if self.teacher is None:
@@ -56,6 +63,18 @@ class ExampleReader:
         rows = pd.DataFrame({name: existing_files(table, name) for name in ("file", "instances", "types")})
         rows["mpp"] = table.numbers("mpp") if table.has("mpp") else math.nan
         return len(rows), (self._from_files(*row) for row in rows.itertuples(index=False))
+
+    def require_names_used(self) -> None:
+        """Once all is read: a list of types, or a renaming, that met nothing is a mistake."""
+        if not self.wants_types:
+            return
+        if self.numbered_types and not self.types:
+            raise InputError("Types are named, but no nucleus has one. Add a column 'types'.", "unused_types")
+        if unseen := [name for name in self.renamed if folded(name) not in self._met]:
+            raise InputError(
+                f"No class is called {listed(unseen)} (found {listed(sorted(self._met))}). Correct --rename.",
+                "unknown_type",
+            )
 
     def _from_tiles(self, path: Path, mpp: float) -> Iterator[Example]:
         for batch in pq.ParquetFile(path).iter_batches(64, columns=["image"]):
@@ -75,11 +94,15 @@ class ExampleReader:
             raise InputError(f"{file}: {error}", error.reason) from None
         if not instances:
             return self._taught(file, pixels, mpp)
-        if Path(instances).suffix.lower() in SHAPE_SUFFIXES:
+        if holds_shapes(Path(instances)):
             return Example(file, pixels, mpp, self._from_shapes(Path(instances), facts))
         numbers = _numbers(Path(instances), facts)
-        if numbers.max() in (1, 255) and len(np.unique(numbers)) <= 2 and _has_several_parts(numbers):
-            raise InputError(f"{instances}: has one value for all nuclei. Give each its own number.", "bad_mask")
+        if (parts := label(numbers).max()) > MAX_PARTS_PER_NUMBER * (values := len(np.unique(numbers))):
+            raise InputError(
+                f"{instances}: has {parts} nuclei but {values} values, as a map of classes does. Give each nucleus "
+                "its own number.",
+                "bad_mask",
+            )
         return Example(
             file,
             pixels,
@@ -99,7 +122,7 @@ class ExampleReader:
         )
 
     def _from_shapes(self, path: Path, facts: SlideFacts) -> Nuclei:
-        named = read_shapes(path, facts, self.numbered_types if self.wants_types else None)
+        named = read_nuclei(path, facts, self.numbered_types if self.wants_types else None)
         shapes = Shapes(named.areas, self._numbers_of(named.names))
         return shapes.painted((0, 0, facts.width_px, facts.height_px), (facts.height_px, facts.width_px))
 
@@ -116,6 +139,7 @@ class ExampleReader:
     def _numbers_of(self, names: Sequence[str]) -> np.ndarray:
         renamed = {folded(old): new for old, new in self.renamed.items()}
         numbers = {"": 0}
+        self._met |= set(map(folded, filter(None, set(names))))
         for name in dict.fromkeys(filter(None, names)):
             known, new = [folded(each) for each in self.types], renamed.get(folded(name), name)
             if folded(new) not in known:
@@ -126,11 +150,11 @@ class ExampleReader:
         return np.array([numbers[name] for name in names], np.uint8)
 
 
-def _mpp_of_tiles(path: Path) -> float | None:
+def _recipe_of_tiles(path: Path) -> TileRecipe | None:
     """None unless the file is from `histoaudit tile`."""
     try:
-        return float(json.loads(pq.read_schema(path).metadata[METADATA_KEY])["recipe"]["mpp"])
-    except (pa.ArrowException, OSError, KeyError, TypeError):
+        return TileRecipe.model_validate(json.loads(pq.read_schema(path).metadata[METADATA_KEY])["recipe"])
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
         return None
 
 
@@ -158,7 +182,3 @@ def _numbers(path: Path, facts: SlideFacts) -> np.ndarray:
             "bad_mask",
         )
     return numbers
-
-
-def _has_several_parts(numbers: np.ndarray) -> bool:
-    return bool(ndimage.label(numbers, np.ones((3, 3)))[1] > 1)

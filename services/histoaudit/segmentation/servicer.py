@@ -11,6 +11,7 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import require_fine_enough
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.progress import OnProgress
+from histoaudit.core.results import MASK_AREA_COLUMN
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome, Product, Stage
@@ -27,7 +28,7 @@ from histoaudit.v1 import segmentation_pb2 as pb
 from histoaudit.v1 import segmentation_pb2_grpc as rpc
 
 SEGMENTATION = Stage("segmentation", version=3)
-DRAWING = Stage("drawing", version=1)
+DRAWING = Stage("drawing", version=2)
 
 
 class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
@@ -83,6 +84,7 @@ class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
 
 def _stored(tiles: TileList, found: Iterable[Nuclei], types: Sequence[str], on_progress: OnProgress) -> Product:
     counts: list[int] = []
+    areas: list[float] = []
 
     def images() -> Iterator[list[bytes]]:
         for nuclei in found:
@@ -90,7 +92,8 @@ def _stored(tiles: TileList, found: Iterable[Nuclei], types: Sequence[str], on_p
             if len(nuclei) > np.iinfo(np.uint16).max:
                 raise InputError("A tile holds over 65,535 nuclei. Use smaller tiles.", "too_large")
             counts.append(len(nuclei))
+            areas.append(np.count_nonzero(nuclei.instances) / nuclei.instances.size)
             yield [encode(nuclei.instances.astype(np.uint16), "png"), encode(nuclei.type_map, "png")]
 
     packs, index = tiles.put_derived(MASK_IMAGES, images())
-    return tiles.indexed(packs, index.assign(instances=counts), types=list(types))
+    return tiles.indexed(packs, index.assign(instances=counts, **{MASK_AREA_COLUMN: areas}), types=list(types))

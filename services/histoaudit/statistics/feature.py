@@ -4,7 +4,9 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from histoaudit.core.results import Check
+import pandas as pd
+
+from histoaudit.core.results import MASK_AREA_COLUMN, Check, masking_column
 from histoaudit.statistics.auroc import auroc
 from histoaudit.statistics.challenges import NO_SKILL, Context, Ruling, not_run, shortfall
 from histoaudit.statistics.jackknife import Estimate
@@ -13,17 +15,54 @@ from histoaudit.statistics.units import Cohort
 
 MIN_CONTROL_SKILL_KEPT = 0.5
 MIN_CONTROL_DRAWS = 5
+MIN_AREA_RATIO = 2 / 3
 ALPHA_TO_PASS = 0.005  # at 0.025, over 1% of the models that ignore the feature pass
 
 
 def feature_of(edits: Cohort | None, context: Context) -> Check:
     subject = context.claim.relies_on
-    draws = [] if edits is None else [name for name in edits.tiles.columns if name.startswith("control_")]
-    if edits is None or len(draws) < MIN_CONTROL_DRAWS:
+    if edits is None or len(_draws(edits, "")) < MIN_CONTROL_DRAWS:
         detail = f"No masks of {subject} could be made at this resolution."
         return not_run("feature", subject, "mechanism_untested", detail, remedy=f"Tiles fine enough to show {subject}.")
-    unedited, masked, *controls = (auroc(edits.scored(name)) for name in ("score", "masked", *draws))
+    if problem := _unfair_masks(edits.tiles, subject):
+        return not_run("feature", subject, "mechanism_untested", problem, remedy="A feature that both classes have.")
+    check, of_all = _feature_by(edits, "", context), masking_column("audit", 0)
+    # Tumour nuclei lie in one class, so filling them in shifts that class alone, whatever the model reads.
+    if (
+        check.outcome == "pass"
+        and _draws(edits, of_all)
+        and (whole := _feature_by(edits, of_all, context)).outcome != "pass"
+    ):
+        detail = (
+            f"Filling in {subject} costs skill, but filling in all nuclei is not shown to (AUROC "
+            f"{whole.challenged_auroc:.2f}, control {whole.control_auroc:.2f}), so their masks may only mark one class."
+        )
+        return whole.model_copy(update={"detail": detail})
+    return check
+
+
+def _draws(edits: Cohort, prefix: str) -> list[str]:
+    return [name for name in edits.tiles.columns if name.startswith(f"{prefix}control_")]
+
+
+def _feature_by(edits: Cohort, prefix: str, context: Context) -> Check:
+    unedited, masked, *controls = (
+        auroc(edits.scored(name)) for name in ("score", f"{prefix}masked", *_draws(edits, prefix))
+    )
     return feature(unedited, masked, controls, context)
+
+
+def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
+    """A user's own mask may have been drawn in one class only, and has no wider feature to be checked against."""
+    if MASK_AREA_COLUMN not in tiles:
+        return ""
+    areas = tiles.groupby(["label", "patient"])[MASK_AREA_COLUMN].mean().groupby("label").mean()
+    if areas.min() > MIN_AREA_RATIO * areas.max():
+        return ""
+    return (
+        f"The masks of {subject} cover {areas[True]:.0%} of the positive tiles' area and {areas[False]:.0%} of the "
+        "negative ones'. Filling them in would shift one class alone, or neither, whatever the model reads."
+    )
 
 
 def mean_of(draws: Sequence[Estimate]) -> Estimate:

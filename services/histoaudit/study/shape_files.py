@@ -13,10 +13,13 @@ from histoaudit.core.errors import InputError
 from histoaudit.study.annotations import read_drawing
 from histoaudit.study.drawings import Drawing, bad_file, made_valid
 from histoaudit.study.json_objects import read_json
+from histoaudit.study.text import folded, listed
 
 SHAPE_SUFFIXES = (".json", ".geojson", ".xml")
 MAX_JSON_BYTES = 2 << 30
 HALF_PIXEL = 0.5
+MAX_USUAL_NUCLEUS_PX2, MAX_NUCLEUS_PX2 = 150**2, 600**2  # 37 and 150 um across, at 40x
+MAX_SHARE_WITHOUT_AREA = 0.2  # QuPath loses some cells' nuclei
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,37 @@ class SlideFacts:
     origin_px: tuple[int, int] = (0, 0)  # which QuPath counts from
 
 
-def read_shapes(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | None) -> Drawing:
+def holds_shapes(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(SHAPE_SUFFIXES)
+
+
+def read_nuclei(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | None) -> Drawing:
     """In level-0 pixels. `numbered_types` names HoVer-Net's type numbers; None says that types do not matter."""
+    areas, names = _read(path, slide, of_nuclei=True)
+    sizes = shapely.area(areas)
+    if len(sizes) and (np.median(sizes) > MAX_USUAL_NUCLEUS_PX2 or sizes.max() > MAX_NUCLEUS_PX2):
+        raise bad_file(
+            path, f"has shapes of up to {sizes.max():,.0f} square pixels, which are no nuclei. Export the nuclei alone."
+        )
+    return Drawing(areas, [_type_name(path, name, numbered_types) for name in names])
+
+
+def read_feature(path: Path, slide: SlideFacts) -> Drawing:
+    """All that a file outlines, which must be one kind of thing."""
+    areas, names = _read(path, slide, of_nuclei=False)
+    if len(classes := sorted({folded(name) for name in names if isinstance(name, str)})) > 1:
+        raise bad_file(path, f"has outlines of {listed(classes)}, so the feature is unclear. Export its class alone.")
+    return Drawing(areas, [""] * len(areas))
+
+
+def _read(path: Path, slide: SlideFacts, of_nuclei: bool) -> tuple[NDArray[np.object_], list[str | int]]:
     names: Sequence[str | int]
     if path.suffix.lower() == ".xml":
         drawing = read_drawing(path, lambda: slide.origin_px)
-        areas, names, without_area = drawing.areas, drawing.names, drawing.without_area * (not drawing.names)
+        areas, names, without_area = drawing.areas, drawing.names, drawing.without_area
     else:
-        areas, names, without_area = _from_json(path, slide)
-    if without_area:
+        areas, names, without_area = _from_json(path, slide, of_nuclei)
+    if without_area > MAX_SHARE_WITHOUT_AREA * (len(areas) + without_area):
         raise bad_file(
             path,
             f"{without_area} of its objects are points, lines or cells without a nucleus, which cannot be masked. "
@@ -43,15 +68,15 @@ def read_shapes(path: Path, slide: SlideFacts, numbered_types: Sequence[str] | N
         )
     kept = ~shapely.is_empty(areas)
     _require_on_slide(path, areas[kept], slide)
-    return Drawing(
-        areas[kept], [_type_name(path, name, numbered_types) for name, keep in zip(names, kept, strict=True) if keep]
-    )
+    return areas[kept], [name for name, keep in zip(names, kept, strict=True) if keep]
 
 
-def _from_json(path: Path, slide: SlideFacts) -> tuple[NDArray[np.object_], list[str | int], int]:
+def _from_json(path: Path, slide: SlideFacts, of_nuclei: bool) -> tuple[NDArray[np.object_], list[str | int], int]:
     file = read_json(path, MAX_JSON_BYTES)
-    # Beside detections, an annotation is the region in which they were sought.
+    # Beside nuclei, an annotation is the region in which they were sought.
     objects = [each for each in file.objects if each.is_found] or file.objects
+    if len(objects) < len(file.objects) and not of_nuclei:
+        raise bad_file(path, "has both annotations and detections, so the feature is unclear. Export one kind alone.")
     shapes = [each.area for each in objects if each.area is not None]
     areas, _ = made_valid(path, shapes, few=False)
     if file.from_hovernet:
@@ -63,7 +88,7 @@ def _from_json(path: Path, slide: SlideFacts) -> tuple[NDArray[np.object_], list
         areas = shapely.transform(grown, lambda xy: (xy + HALF_PIXEL) * scale)
     else:
         areas = shapely.transform(areas, lambda xy: xy + slide.origin_px)
-    return areas, [each.name for each in objects], len(objects) - len(shapes)
+    return areas, [each.name for each in objects if each.area is not None], len(objects) - len(shapes)
 
 
 def _level0_scale(path: Path, magnification: Any, slide: SlideFacts) -> float:
