@@ -136,3 +136,14 @@ def test_numbers_with_gaps_keep_their_own_types():
 
     assert nuclei.instances.tolist() == [[2, 2, 2, 0, 1]]
     assert nuclei.type_map.tolist() == [[2, 2, 2, 0, 1]]
+
+
+def test_names_that_meet_nothing_stop_training_before_it_starts(tmp_path):
+    table = disc_table(tmp_path, seeds=[0])
+    with pytest.raises(InputError, match="No class is called 'lage'"):
+        train_segmenter(
+            [table], tmp_path / "m", types=DISC_TYPES, renamed={"lage": "tumour"}, steps=1, weights="random"
+        )
+    table.write_text(table.read_text().replace("instances,types", "instances,type"))
+    with pytest.raises(InputError, match="no nucleus has one"):
+        train_segmenter([table], tmp_path / "m", types=DISC_TYPES, steps=1, weights="random")

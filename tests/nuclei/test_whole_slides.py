@@ -123,3 +123,15 @@ def test_bad_images_are_named_and_do_not_stop_the_others(tmp_path):
             segment_nuclei([good], tmp_path / "out", **options)
     with pytest.raises(InputError, match="written over it"):
         segment_nuclei([good], tmp_path, slide_mpp=0.25)
+
+
+@pytest.mark.parametrize("name", ["a.geojson", "a.png"])
+def test_only_its_own_outputs_are_replaced(tmp_path, name):
+    Image.fromarray(consep("train_1", 200).pixels).save(image := tmp_path / "a.jpg")
+    (tmp_path / name).write_text("a pathologist's work")
+
+    for _ in range(2):
+        segment_nuclei([image], tmp_path / "out", slide_mpp=0.25)
+    with pytest.raises(InputError, match="is another file"):
+        segment_nuclei([image], tmp_path, slide_mpp=0.25)
+    assert (tmp_path / name).read_text() == "a pathologist's work"

@@ -1,5 +1,6 @@
 """Python entry points. Importing them needs only the base install; extras load when a call needs them."""
 
+from histoaudit.api.checking import check_study
 from histoaudit.api.labels import label_mutations
 from histoaudit.api.nuclei import evaluate_segmenter, segment_nuclei, train_segmenter
 from histoaudit.api.regions import propose_regions
@@ -16,6 +17,7 @@ __all__ = [
     "Run",
     "TiledFile",
     "audit_scores",
+    "check_study",
     "evaluate_segmenter",
     "export_geojson",
     "init_study",

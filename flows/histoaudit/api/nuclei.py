@@ -11,7 +11,6 @@ from histoaudit.api.weights import MAX_WEIGHTS_BYTES
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import make_output_folder, require_file, write_atomically
 from histoaudit.core.nuclei import LightRecipe, SegmenterCard, type_names
-from histoaudit.core.places import is_remote, stem_of
 from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.schema import validate
@@ -40,13 +39,12 @@ def segment_nuclei(
 
     If some cannot be used, the others are written and then an InputError names each of them.
     """
-    from histoaudit.segmentation.export import export_nuclei
+    from histoaudit.segmentation.export import export_nuclei, require_replaceable
 
     paths, folder, threads = list(images), Path(out), load_settings().threads
     require_distinct_stems(paths, ".geojson")
     for path in paths:
-        if (png := folder / f"{stem_of(path)}.png").exists() and not is_remote(path) and png.samefile(path):
-            raise InputError(f"{path}: its nuclei would be written over it. Choose another --out.", "bad_output")
+        require_replaceable(path, folder)
     segmenter, _ = _open(model, model_types)
     make_output_folder(folder)
     with ThreadPoolExecutor(threads) as pool:
@@ -78,7 +76,9 @@ def evaluate_segmenter(
     reader = ExampleReader(type_names(types), renamed or {}, slide_mpp, wants_types=bool(segmenter.types))
     with ThreadPoolExecutor(threads) as pool:
         examples = _examples(reader, tables, split, "test", "Evaluating", monitor or Monitor())
-        return evaluate(segmenter, examples, reader.types, pool, threads)
+        evaluation = evaluate(segmenter, examples, reader.types, pool, threads)
+    reader.require_names_used()
+    return evaluation
 
 
 def train_segmenter(
@@ -121,6 +121,7 @@ def train_segmenter(
         examples.append(example)
         if (pixels := pixels + example.nuclei.instances.size) > MAX_TRAINING_PIXELS:
             raise InputError(f"The examples have over {MAX_TRAINING_PIXELS:,} pixels. Use fewer.", "too_large")
+    reader.require_names_used()
     monitor.begin(step := "Training the segmenter", 1)
     data, card = train_light(examples, reader.types, backbone, recipe, notice, load_settings(), monitor.part(step))
     write_atomically(path, data)

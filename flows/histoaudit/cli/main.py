@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from histoaudit.cli import nuclei
+from histoaudit.cli.checking import check
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
 from histoaudit.cli.regions import regions
@@ -64,6 +65,7 @@ def run(
     enforce(require, [audit.verdict for audit in finished.audits])
 
 
+app.command()(check)
 app.command()(scores)
 app.add_typer(nuclei.app, name="nuclei")
 app.command()(labels)

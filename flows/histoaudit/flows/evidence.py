@@ -15,7 +15,6 @@ from histoaudit.core.results import (
     MASKING_FORMS,
     MEASURED_COLUMN,
     Audit,
-    Claim,
     masking_column,
 )
 from histoaudit.core.stages import Outcome
@@ -112,18 +111,7 @@ def _request(
     spec: StudySpec, models: FoldModels, scored: pd.DataFrame, edits: pd.DataFrame
 ) -> statistics_pb2.AuditModelRequest:
     store, dataset = current_session().store, models.dataset
-    declared = {"attributes", "explains", "relies_on", "nuisances", "region_truth", "label_error"}
-    claim = Claim(
-        task=dataset.name,
-        model=models.name,
-        positive=dataset.classes[0],
-        negative=dataset.classes[1],
-        **dataset.task.model_dump(include=declared, exclude_none=True),
-        region_truth_is_independent=dataset.task.label.source == "slides",
-        threshold=0.0,
-        thresholds=spec.thresholds,
-        seed=spec.seed,
-    )
+    claim = spec.claim(dataset.name, models.name, dataset.classes[1])
     extra = [name for name in scored.columns if name.startswith(ATTRIBUTE_COLUMN) or name in ("region", "truth")]
     return statistics_pb2.AuditModelRequest(
         claim=to_message(claim, statistics_pb2.Claim),

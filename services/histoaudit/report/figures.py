@@ -33,7 +33,7 @@ class SlideExhibit:
     def tissue(self) -> str:
         image = _open(self.thumbnail)
         image.thumbnail((SHOWN_SLIDE_PX, SHOWN_SLIDE_PX))
-        return _data_uri(image, "jpeg")
+        return data_uri(image, "jpeg")
 
     def heat(self) -> str:
         return self._overlay(expit(self.scores), np.ones(len(self.scores), bool))
@@ -47,7 +47,7 @@ class SlideExhibit:
         colours = [np.interp(shares, [0, 0.5, 1], channel) for channel in stops.T]
         pixels = np.zeros((*self.grid_shape, 4), np.uint8)
         pixels[self.cells] = np.column_stack([*colours, 255 * shown])
-        return _data_uri(Image.fromarray(pixels), "png")
+        return data_uri(Image.fromarray(pixels), "png")
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ class TileExhibit:
         return float(expit(self.score))
 
     def plain(self) -> str:
-        return _data_uri(self.picture(), "jpeg")
+        return data_uri(self.picture(), "jpeg")
 
     def with_saliency(self) -> str:
-        return _data_uri(self.salient(), "jpeg")
+        return data_uri(self.salient(), "jpeg")
 
     def with_nuclei(self) -> str:
-        return _data_uri(self.outlined(self.picture()), "jpeg")
+        return data_uri(self.outlined(self.picture()), "jpeg")
 
     def picture(self) -> Image.Image:
         return _enlarged(self.tile)
@@ -105,7 +105,7 @@ def _enlarged(encoded: bytes, resampling: Image.Resampling = Image.Resampling.BI
     return image.resize((side_px, side_px), resampling)
 
 
-def _data_uri(image: Image.Image, encoding: str) -> str:
+def data_uri(image: Image.Image, encoding: str) -> str:
     buffer = io.BytesIO()
     image.save(buffer, encoding, quality=85, subsampling=0)
     return f"data:image/{encoding};base64,{base64.b64encode(buffer.getvalue()).decode()}"

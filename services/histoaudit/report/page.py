@@ -49,8 +49,7 @@ MEASURED = {"no_sign": "no sign", "lead": "lead", "constant_here": "constant"}
 GAUGE_SHARES = (-0.25, 1.25)
 
 
-def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequence[DisplayItem] = ()) -> str:
-    """`exhibits` has one entry for each audit of a study, and none for a table of scores."""
+def templates() -> Environment:
     environment = Environment(
         loader=PackageLoader("histoaudit.report"),
         autoescape=True,
@@ -73,15 +72,24 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequ
         MEASURED=MEASURED,
         type_colour=type_colour,
     )
+    return environment
+
+
+def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequence[DisplayItem] = ()) -> str:
+    """`exhibits` has one entry for each audit of a study, and none for a table of scores."""
     study = result if isinstance(result, StudyResult) else None
-    return environment.get_template("report.html").render(
-        result=result,
-        sections=list(itertools.zip_longest(result.audits, exhibits)),
-        has_pixels=study is not None,
-        summaries=summarise(result.audits, study.paper if study else ()),
-        items=items,
-        methods=methods(study) if study else [],
-        input_hashes=list(_input_hashes(result.inputs)),
+    return (
+        templates()
+        .get_template("report.html")
+        .render(
+            result=result,
+            sections=list(itertools.zip_longest(result.audits, exhibits)),
+            has_pixels=study is not None,
+            summaries=summarise(result.audits, study.paper if study else ()),
+            items=items,
+            methods=methods(study) if study else [],
+            input_hashes=list(_input_hashes(result.inputs)),
+        )
     )
 
 

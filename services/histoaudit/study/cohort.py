@@ -32,6 +32,8 @@ def users_column(name: str) -> str:
 
 def locate(typed: str, named_in: Path | str) -> Path:
     """A path is relative to the file that holds it, and may have been typed on Windows."""
+    if "\0" in typed:
+        raise InputError(f"{named_in}: has a NUL character in a path. Save it again as UTF-8.", "not_utf8")
     return Path(os.path.realpath(Path(named_in).parent / os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
 
 

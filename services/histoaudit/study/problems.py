@@ -6,14 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.schema import Schema
+from histoaudit.core.preflight import Problem
 
 MAX_PROBLEMS_IN_AN_ERROR = 20
-
-
-class Problem(Schema):
-    message: str  # names the file and, in a table, the line
-    reason_code: str
 
 
 class RowsError(InputError):

@@ -12,7 +12,7 @@ from histoaudit.core.files import open_text
 from histoaudit.core.nuclei import NUCLEI
 from histoaudit.core.paper import Role
 from histoaudit.core.recipes import Architecture, Selection, Thresholds, TileShape, TrainingRecipe
-from histoaudit.core.results import MAX_SEED, Nuisance, Sampling
+from histoaudit.core.results import MAX_SEED, Claim, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
 from histoaudit.study.annotation_spec import AnnotationSpec
 from histoaudit.study.classes import NOT_A_CLASS, Classes
@@ -175,6 +175,21 @@ class StudySpec(Schema):
     thresholds: Thresholds = Thresholds()
     synthetic: bool = False
     tasks: dict[Name, TaskSpec] = Field(min_length=1, max_length=2000)
+
+    def claim(self, task_name: str, model: str, negative: str) -> Claim:
+        task = self.tasks[task_name]
+        declared = {"attributes", "explains", "relies_on", "nuisances", "region_truth", "label_error"}
+        return Claim(
+            task=task_name,
+            model=model,
+            positive=task.classes.positive,
+            negative=negative,
+            **task.model_dump(include=declared, exclude_none=True),
+            region_truth_is_independent=task.label.source == "slides",
+            threshold=0.0,
+            thresholds=self.thresholds,
+            seed=self.seed,
+        )
 
     @field_validator("models")
     @classmethod

@@ -17,6 +17,7 @@ from histoaudit.core.files import require_file
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_CELLS = 5_000_000
+CELLS_FOR_A_ROW = 3  # so that rows without cells count too, and a whole sheet of them still fits
 MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 ZERO_PADDED = re.compile(r"00+")
 
@@ -50,7 +51,7 @@ def _rows(path: Path, sheet: Any, budget: Iterator[int]) -> Rows:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
     rows = []
     for row in sheet.iter_rows():
-        _spend(path, budget, len(row))
+        _spend(path, budget, len(row) + CELLS_FOR_A_ROW)
         rows.append([_text(cell) for cell in row])
     return rows
 

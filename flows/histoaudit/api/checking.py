@@ -1,0 +1,102 @@
+"""Checks a study before it runs, with no server."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from histoaudit.api.batches import PathLike
+from histoaudit.core.blobs import FolderBlobs
+from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.preflight import Preflight
+from histoaudit.core.progress import Monitor
+from histoaudit.core.provenance import FilterStep
+from histoaudit.core.recipes import RANDOM_WEIGHTS
+from histoaudit.core.settings import load_settings
+from histoaudit.core.store import Store, encode_json
+from histoaudit.study.problems import Problems
+
+if TYPE_CHECKING:
+    from histoaudit.report.check_page import OutlinedSlide
+    from histoaudit.study.loading import Study
+
+PAGE_FILE = "check.html"
+STEP = "Simulating audits"
+
+
+def check_study(path: PathLike, out: PathLike | None = None, *, monitor: Monitor | None = None) -> Preflight:
+    """Every problem of a study, its counts, its cost, and the power of its checks. Bad input raises nothing.
+
+    With `out`, also write check.json, and check.html with outlines drawn over thumbnails.
+    """
+    from histoaudit.report.check_page import render_check
+    from histoaudit.study.loading import inspect_study
+
+    if out is not None:
+        make_output_folder(Path(out))
+    problems = Problems()
+    if study := inspect_study(Path(path).absolute(), problems):
+        result, pictures = _look_ahead(study, problems, out is not None, monitor or Monitor())
+    else:
+        result, pictures = Preflight(study=Path(path).name, problems=problems.found), []
+    if out is not None:
+        write_atomically(Path(out, "check.json"), encode_json(result, indent=2))
+        write_atomically(Path(out, PAGE_FILE), render_check(result, pictures).encode())
+    return result
+
+
+def _look_ahead(
+    study: "Study", problems: Problems, with_pictures: bool, monitor: Monitor
+) -> tuple[Preflight, list["OutlinedSlide"]]:
+    from histoaudit.preflight.cost import cost_of
+    from histoaudit.preflight.outlook import glimpse_all, outlook_of, with_usable_slides
+    from histoaudit.preflight.pictures import outlined_slides
+
+    settings = load_settings()
+    _check_other_files(study, problems)
+    glimpses = glimpse_all(study, problems, settings.threads, monitor)
+    usable, tasks, units = with_usable_slides(study, glimpses), [], {}
+    later = Problems() if problems.found else problems  # a task may fail only because rows were set aside
+    monitor.begin(STEP, len(study.spec.tasks))
+    for name in study.spec.tasks:
+        with later.noted():
+            outlook, units[name] = outlook_of(usable, name)
+            tasks.append(outlook)
+        monitor.advance(STEP, 1)
+    result = Preflight(
+        study=study.path.name,
+        problems=list(dict.fromkeys(problems.found)),
+        slides=len(study.slides),
+        patients=study.slides["patient"].nunique(),
+        notes=(*study.notes, *map(_lost_to, study.filtered)),
+        tasks=tuple(tasks),
+        cost=cost_of(study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, settings)
+        if tasks
+        else None,
+    )
+    return result, list(outlined_slides(study, glimpses)) if with_pictures else []
+
+
+def _lost_to(step: FilterStep) -> str:
+    lost = f"{step.slides_lost} slides and {step.patients_lost} patients of cohort '{step.cohort}'"
+    return f"The filter '{step.rule}' leaves out {lost}."
+
+
+def _check_other_files(study: "Study", problems: Problems) -> None:
+    """They are read as a run would read them, into a store that is thrown away."""
+    from histoaudit.api.expectations import stage_expectations
+    from histoaudit.api.weights import stage_weights
+    from histoaudit.study.cohort import locate_slide
+    from histoaudit.study.spec import IMAGENET
+    from histoaudit.tiling.export import reference_from
+
+    with tempfile.TemporaryDirectory(prefix="histoaudit-") as folder:
+        store = Store(FolderBlobs(Path(folder)), "local")
+        with problems.noted():
+            stage_expectations(store, study)
+        for model in study.spec.models:
+            with problems.noted():
+                if model.weights not in (IMAGENET, RANDOM_WEIGHTS):
+                    stage_weights(store, model, study.path)
+    with problems.noted():
+        if study.spec.tiles.reference:
+            reference_from(locate_slide(study.spec.tiles.reference, study.path))

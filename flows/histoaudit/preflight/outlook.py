@@ -1,0 +1,109 @@
+"""Checks a study's slides, and says what each task could show."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.nuclei import MAX_NUCLEI_MPP
+from histoaudit.core.parallel import map_ahead
+from histoaudit.core.preflight import CheckPower, ClassCount, TaskOutlook
+from histoaudit.core.progress import Monitor
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL
+from histoaudit.preflight.power import power_of
+from histoaudit.preflight.slides import Glimpse, glimpse
+from histoaudit.preflight.units import held_out, labelled_units
+from histoaudit.study.cohort import users_column
+from histoaudit.study.loading import Study
+from histoaudit.study.outlines import OUTSIDE
+from histoaudit.study.problems import Problems
+
+PATCHES_IN_ALL, PATCHES_PER_SLIDE = 10_000, (2, 64)
+STEP = "Opening slides"
+
+
+def glimpse_all(study: Study, problems: Problems, threads: int, monitor: Monitor) -> list[Glimpse]:
+    rows = study.slides.to_dict("records")
+    patches = int(np.clip(PATCHES_IN_ALL // len(rows), *PATCHES_PER_SLIDE))
+    monitor.begin(STEP, len(rows))
+    glimpses = []
+    first_like: dict[str, dict[Any, Any]] = {}
+    with ThreadPoolExecutor(threads) as pool:
+        seen = map_ahead(
+            pool,
+            lambda row: glimpse(row, study.spec.tiles, study.outlines.get(row["annotation"]), patches),
+            rows,
+            4 * threads,
+        )
+        for row, found in zip(rows, seen, strict=True):
+            glimpses.append(found)
+            if found.error:
+                problems.add_error(found.error)
+            if found.likeness and (first := first_like.setdefault(found.likeness, row))["patient"] != row["patient"]:
+                message = f"{row['path']}: is a copy of {first['slide']}, another patient's slide. Correct one row."
+                problems.add(message, "duplicate_slides")
+            monitor.advance(STEP, 1)
+    return glimpses
+
+
+def with_usable_slides(study: Study, glimpses: list[Glimpse]) -> Study:
+    slides = study.slides.assign(
+        tissue_tiles=[each.tissue_tiles for each in glimpses],
+        tile_area_px=[each.grid.side_level0_px**2 if each.grid else np.nan for each in glimpses],
+    )
+    return replace(study, slides=slides.dropna(subset="tile_area_px"))
+
+
+def outlook_of(study: Study, name: str) -> tuple[TaskOutlook, pd.DataFrame]:
+    """The outlook, and the task's labelled units."""
+    task = study.spec.tasks[name]
+    try:
+        study = study.for_task(task)
+        units = labelled_units(study, task)
+        if units["label"][units["cohort"] == INTERNAL].nunique() < 2:
+            raise InputError(
+                "its usable internal slides hold tiles of one class only, or of none. A tile must lie wholly inside "
+                "an outline or region, so smaller tiles may help.",
+                "one_class",
+            )
+        tested = held_out(study, task, units)
+    except InputError as error:
+        raise InputError(f"{study.path}, task '{name}': {error}", error.reason) from None
+    negative = task.label.negative or (OUTSIDE if task.label.source == "annotation" else f"not {task.label.positive}")
+    claim = study.spec.claim(name, "simulated", negative)
+    in_tables = tuple(each for each in task.attributes if ATTRIBUTE_COLUMN + each in units)
+    has_masks = bool(task.mask_column or study.spec.nuclei.column) or study.spec.tiles.mpp <= MAX_NUCLEI_MPP
+    power = power_of(claim.model_copy(update={"attributes": in_tables, "explains": ()}), tested, has_masks)
+    later = "It is measured when the slides are tiled, so its power is not known yet."
+    outlook = TaskOutlook(
+        task=name,
+        counts=list(_counts(units, (claim.negative, claim.positive))),
+        tested_patients=tested["patient"][tested["cohort"] == INTERNAL].nunique(),
+        tiles=round(units["tiles"].sum()),
+        checks=power.checks
+        + [
+            CheckPower(kind="confounder", subject=each, cannot_run=later)
+            for each in task.attributes
+            if each not in in_tables
+        ],
+        simulations=power.simulations,
+        best_verdict=power.best_verdict,
+        honest_trustworthy=power.honest_trustworthy,
+        missing=power.missing,
+    )
+    return outlook, units
+
+
+def _counts(units: pd.DataFrame, names: tuple[str, str]) -> Iterator[ClassCount]:
+    """Each cohort's totals, under an empty site, and then its sites."""
+    known = units.assign(site=units.get(users_column("site"), ""))
+    with_totals = pd.concat([known.assign(site=""), known[known["site"] != ""]])
+    counts = with_totals.groupby(["cohort", "site", "label"])[["patient", "slide"]].nunique().reset_index()
+    for cohort, site, label, patients, slides in counts.sort_values(
+        "cohort", key=lambda each: each != INTERNAL, kind="stable"
+    ).itertuples(index=False):
+        yield ClassCount(cohort=cohort, site=site, label=names[label], patients=patients, slides=slides)
