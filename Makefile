@@ -8,7 +8,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos pro
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test: lint tools
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+fuzz: install
+	FUZZ_ROUNDS=10000 FUZZ_SEED=$${FUZZ_SEED:-1} $(BIN)/pytest tests/study/test_hostile_files.py -k damaged
 
 lint: check-stubs
 	$(BIN)/ruff check .
@@ -62,6 +65,7 @@ $(SEGMENTER): | install
 bench: install
 	$(BIN)/python -m benchmarks.hot_loops
 	$(BIN)/python -m benchmarks.score_tables
+	$(BIN)/python -m benchmarks.inputs
 
 calibrate: calibrate-scores calibrate-pixels
 

@@ -121,9 +121,13 @@ PARSERS = {
 }
 
 
-def parse(name, data, folder):
+def write(name, data, folder):
     (path := folder / name).write_bytes(zipped(WORKBOOK | {SHEET: data}) if name.endswith(".xlsx") else data)
-    PARSERS[name][0](path)
+    return path
+
+
+def parse(name, data, folder):
+    PARSERS[name][0](write(name, data, folder))
 
 
 def damaged(data, rng):
