@@ -66,6 +66,7 @@ bench: install
 	$(BIN)/python -m benchmarks.hot_loops
 	$(BIN)/python -m benchmarks.score_tables
 	$(BIN)/python -m benchmarks.inputs
+	$(BIN)/python -m benchmarks.large_slide
 
 calibrate: calibrate-scores calibrate-pixels
 

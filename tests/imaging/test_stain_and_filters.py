@@ -12,6 +12,7 @@ from histoaudit.core.recipes import DEFAULT_REFERENCE
 from histoaudit.imaging import filters, macenko
 from histoaudit.imaging.reference import to_stains
 from tests.support.needs import shared
+from tests.support.slides import skin
 
 TARGET = to_stains(DEFAULT_REFERENCE)
 
@@ -91,3 +92,19 @@ def test_exactly_half_background_is_kept():
     assert filters.rejection(tile) is None
     tile[8, 0] = 220
     assert filters.rejection(tile) == "background"
+
+
+@pytest.mark.parametrize("noise_levels", [0, 1, 2])
+def test_one_stain_with_noise_is_not_stretched_into_two(noise_levels):
+    rng = np.random.default_rng(0)
+    eosin = 240 * np.exp(-rng.uniform(0.3, 1, (128, 128, 1)) * TARGET.directions[:, 1])
+
+    with pytest.raises(macenko.StainFitError, match="stain_fit_failed"):
+        macenko.fit(rng.normal(eosin, noise_levels).round().astype(np.uint8))
+
+
+def test_a_tile_with_no_background_at_all_is_kept_whole():
+    tile = np.minimum(skin(), 219)
+
+    assert filters.rejection(tile) is None
+    assert filters.tissue_mask(tile).all()

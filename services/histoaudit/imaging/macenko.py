@@ -18,7 +18,7 @@ MIN_DENSITY = 0.15  # a pixel is stained if all three channels are at least this
 EXTREME_SHARE = 0.01
 MIN_STAINED_PIXELS = 50
 MIN_STAINED_SHARE = 0.01
-MIN_STAIN_ANGLE_DEGREES = 1.0
+MIN_STAIN_ANGLE_DEGREES = 5.0  # noise alone spreads one stain over several degrees
 MIN_CONCENTRATION = 0.02
 
 DENSITY = -np.log((np.arange(256) + 1) / WHITE)

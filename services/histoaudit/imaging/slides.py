@@ -18,7 +18,7 @@ from histoaudit.imaging.header import Slide, SlideHeader, require_within_limits
 from histoaudit.imaging.ome_tiff import OmeTiff
 from histoaudit.imaging.plain_images import PLAIN_FORMATS, PlainImage, TileFolder
 from histoaudit.imaging.tiff_levels import pages_of, reduced_pages, require_readable
-from histoaudit.imaging.whole_slide import WholeSlide
+from histoaudit.imaging.whole_slide import WholeSlide, require_leica_objective
 
 __all__ = ["Slide", "SlideHeader", "open_copy", "open_slide", "read_header"]
 
@@ -52,22 +52,24 @@ def read_header(address: Address) -> SlideHeader:
 
 def _open(kind: Kind, paths: Sequence[Path], stack: ExitStack) -> Slide:
     with as_slide_error():
-        slide = TileFolder(paths) if kind == "tiles" else _open_file(paths[0], paths if kind == "dicom" else (), stack)
+        slide = TileFolder(paths) if kind == "tiles" else _open_files(kind, paths, stack)
     require_within_limits(slide.width_px, slide.height_px)
     return slide
 
 
-def _open_file(path: Path, dicom_files: Sequence[Path], stack: ExitStack) -> Slide:
-    with path.open("rb") as file:
-        is_tiff = not dicom_files and file.read(4) in TIFF_MAGICS  # a DICOM file may be a TIFF as well
+def _open_files(kind: Kind, paths: Sequence[Path], stack: ExitStack) -> Slide:
+    with (path := paths[0]).open("rb") as file:
+        is_tiff = kind != "dicom" and file.read(4) in TIFF_MAGICS  # a DICOM file may be a TIFF as well
     tiff = stack.enter_context(tifffile.TiffFile(path)) if is_tiff else None
     if tiff and tiff.pages.first.is_ome:  # OpenSlide would see neither its pyramid nor its pixel size
         return OmeTiff(tiff)
     if tiff and not tiff.is_ndpi:
         require_readable(tiff.pages.first)
-    if openslide.OpenSlide.detect_format(path) is None:
+    if (vendor := openslide.OpenSlide.detect_format(path)) is None:
         return PlainImage(path)
-    return WholeSlide(stack.enter_context(openslide.OpenSlide(path)), tiff, dicom_files)
+    if tiff and vendor == "leica":
+        require_leica_objective(tiff.pages.first.description)
+    return WholeSlide(stack.enter_context(openslide.OpenSlide(path)), tiff, paths)
 
 
 def _touch_header(file: BinaryIO) -> None:

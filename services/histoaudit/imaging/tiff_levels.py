@@ -15,7 +15,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG
 
 from histoaudit.core.errors import SlideError
 from histoaudit.imaging.arrays import RGB
-from histoaudit.imaging.damage import check_jpeg2000
+from histoaudit.imaging.damage import LOST_SECTOR, check_jpeg2000
 from histoaudit.imaging.header import not_brightfield, on_white, require_within_limits
 
 COLORSPACES = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
@@ -25,6 +25,7 @@ JPEG2000 = (
     COMPRESSION.APERIO_JP2000_RGB,
     COMPRESSION.APERIO_JP2000_YCBC,
 )
+LOSSLESS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.LZW, COMPRESSION.ZSTD)
 JFIF_MARKER = b"\xff\xe0"
 ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # all but its last byte: 0 for RGB, 1 for YCbCr
 MAX_PAGES = 1000
@@ -50,14 +51,16 @@ class TiffLevel:
         self._tile = functools.lru_cache(2)(self._decoded) if large else self._decoded
 
     @functools.cached_property
-    def is_complete_jpeg(self) -> bool:
+    def equals_openslide(self) -> bool:
+        """OpenSlide makes up missing tiles from other levels."""
+        return self._is_plain_rgb and all(self.page.databytecounts)
+
+    @functools.cached_property
+    def _is_plain_rgb(self) -> bool:
         page = self.page
-        return (
-            page.compression == COMPRESSION.JPEG
-            and page.photometric in COLORSPACES
-            and (self._planes, page.samplesperpixel, page.bitspersample) == (1, 3, 8)
-            and all(page.databytecounts)
-        )
+        is_jpeg = page.compression == COMPRESSION.JPEG and page.photometric in COLORSPACES
+        is_lossless = page.compression in LOSSLESS and page.photometric == PHOTOMETRIC.RGB
+        return (is_jpeg or is_lossless) and (self._planes, page.samplesperpixel, page.bitspersample) == (1, 3, 8)
 
     def read(self, x: int, y: int, width: int, height: int) -> RGB:
         right, bottom = min(x + width, self.size_px[0]), min(y + height, self.size_px[1])
@@ -72,8 +75,8 @@ class TiffLevel:
     def check(self, x: int, y: int, width: int, height: int) -> None:
         """For a region that OpenSlide will read: raises ValueError for the damage that it passes over."""
         for number, _, _ in self._touched(x, y, width, height):
-            if self.page.compression in JPEG2000 or not self.page.databytecounts[number]:
-                self._stored(number)
+            if LOST_SECTOR in self._stored(number) and self._is_plain_rgb:
+                self._decoded(number)
 
     def stored_tiles(self, downsample: float) -> NDArray[np.int64]:
         rows, columns = np.indices((self._down, self._across)).reshape(2, -1) + 0.5

@@ -1,6 +1,7 @@
 """The formats that OpenSlide reads."""
 
 import functools
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -9,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import openslide
 import tifffile
+from defusedxml import ElementTree
 from numpy.typing import NDArray
 
 from histoaudit.imaging.arrays import RGB
-from histoaudit.imaging.damage import as_slide_error, check_jpeg2000
+from histoaudit.imaging.damage import as_slide_error, check_jpeg2000, check_jpegs_within
 from histoaudit.imaging.header import Slide, not_brightfield, on_white, positive_number, require_within_limits
 from histoaudit.imaging.tiff_levels import TiffLevel, pages_of
 
@@ -38,12 +40,10 @@ PIXEL_DATA_HEADER_BYTES = 12
 
 
 class WholeSlide(Slide):
-    """`tiff` is the same file, if it is a TIFF. `dicom_files` are all those of the series."""
+    """`tiff` is the same file, if it is a TIFF. `files` are all of the slide's."""
 
-    def __init__(
-        self, handle: openslide.OpenSlide, tiff: tifffile.TiffFile | None, dicom_files: Sequence[Path]
-    ) -> None:
-        self._handle, self._tiff, self._unchecked = handle, tiff, list(dicom_files)
+    def __init__(self, handle: openslide.OpenSlide, tiff: tifffile.TiffFile | None, files: Sequence[Path]) -> None:
+        self._handle, self._tiff, self._files, self._is_checked = handle, tiff, files, False
         self._lock = threading.Lock()
         properties = handle.properties
         self._vendor = properties[openslide.PROPERTY_NAME_VENDOR]
@@ -69,10 +69,10 @@ class WholeSlide(Slide):
         with as_slide_error():
             x, y = x_level0 / self.downsamples[level], y_level0 / self.downsamples[level]
             with self._lock:
-                self._check_dicom_frames()
+                self._check_whole()
                 stored = self._stored_levels.get(level)
-            # OpenSlide interpolates between pixels, and makes up missing tiles from other levels: that is left to it.
-            if stored and self._vendor == "aperio" and stored.is_complete_jpeg and x.is_integer() and y.is_integer():
+            # Between pixels OpenSlide interpolates, so only it can give the same result.
+            if stored and stored.equals_openslide and x.is_integer() and y.is_integer():
                 return stored.read(int(x), int(y), width_px, height_px)
             if stored:
                 stored.check(int(x), int(y), width_px + 1, height_px + 1)
@@ -91,20 +91,20 @@ class WholeSlide(Slide):
         sizes = enumerate(self._handle.level_dimensions)
         return {level: TiffLevel(by_size[size], tags_overrule_jfif=True) for level, size in sizes if size in by_size}
 
-    def _check_dicom_frames(self) -> None:
-        """All at the first read, since only OpenSlide knows which frames a region needs."""
-        while self._unchecked:
-            import pydicom
-            from pydicom.encaps import generate_frames
-            from pydicom.uid import JPEG2000TransferSyntaxes
-
-            with self._unchecked[-1].open("rb") as file:
-                header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["NumberOfFrames"])
-                if header.file_meta.TransferSyntaxUID in JPEG2000TransferSyntaxes:
-                    file.seek(PIXEL_DATA_HEADER_BYTES, 1)
-                    for frame in generate_frames(file, number_of_frames=header.get("NumberOfFrames", 1)):
-                        check_jpeg2000(frame)
-            self._unchecked.pop()
+    def _check_whole(self) -> None:
+        """Once, at the first read, for the formats in which only OpenSlide knows the tiles that a region needs."""
+        if self._is_checked:
+            return
+        if self._tiff is None:
+            for path in self._files:
+                check_jpegs_within(path)
+                if self._vendor == "dicom":
+                    _check_dicom_jpeg2000(path)
+        elif self._vendor not in (*PAGES_ARE_LEVELS, "hamamatsu"):
+            for page in pages_of(self._tiff):
+                if page.is_tiled:
+                    TiffLevel(page, tags_overrule_jfif=True).check(0, 0, page.imagewidth, page.imagelength)
+        self._is_checked = True
 
     def _require_brightfield(self) -> None:
         if any("fluoresc" in self._handle.properties.get(name, "").lower() for name in LIGHT_PROPERTIES):
@@ -119,3 +119,23 @@ class WholeSlide(Slide):
     def _is_dark(self) -> bool:
         width, height = (min(side, GLANCE_PX) for side in self._handle.level_dimensions[-1])
         return bool(np.median(self.read(0, 0, len(self.downsamples) - 1, width, height)) < DARK_FIELD_LEVEL)
+
+
+def require_leica_objective(xml: str) -> None:
+    """Without one, OpenSlide 4.0 ends the whole process."""
+    for image in ElementTree.fromstring(xml).iterfind("{*}collection/{*}image"):
+        if not image.findtext("{*}scanSettings/{*}objectiveSettings/{*}objective"):
+            raise ValueError("its Leica header names no objective")
+
+
+def _check_dicom_jpeg2000(path: Path) -> None:
+    import pydicom
+    from pydicom.encaps import generate_frames
+    from pydicom.uid import JPEG2000TransferSyntaxes
+
+    with path.open("rb") as file:
+        header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["NumberOfFrames"])
+        if header.file_meta.TransferSyntaxUID in JPEG2000TransferSyntaxes:
+            file.seek(PIXEL_DATA_HEADER_BYTES, os.SEEK_CUR)
+            for frame in generate_frames(file, number_of_frames=header.get("NumberOfFrames", 1)):
+                check_jpeg2000(frame)
