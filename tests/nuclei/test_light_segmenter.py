@@ -102,7 +102,7 @@ def test_crops_keep_their_nuclei_on_their_pixels():
     np.testing.assert_array_equal(batch.types > 0, batch.nuclear)
 
 
-def test_test_images_are_not_trained_on_by_default(tmp_path):
+def test_test_images_are_not_trained_on_by_default(tmp_path, caplog):
     rows = pd.read_csv(disc_table(tmp_path, seeds=range(3))).assign(split=["Train", "test", "train"])
     rows.to_csv(tmp_path / "table.csv", index=False)
 
@@ -110,6 +110,7 @@ def test_test_images_are_not_trained_on_by_default(tmp_path):
 
     assert card.training["images"] == 2
     assert len(evaluate_segmenter([tmp_path / "table.csv"]).images) == 1
+    assert [message.partition(" not ")[2] for message in caplog.messages] == ["'train': 1.", "'test': 2."]
 
 
 @pytest.mark.parametrize(

@@ -127,21 +127,67 @@ def test_a_slide_without_nuclei_has_an_empty_drawing(tmp_path):
     assert not drawing_from(table, []).painted((0, 0, 9, 9), (9, 9)).instances.any()
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda mask: Image.fromarray(mask),
-        lambda mask: Image.fromarray(mask.astype(np.uint8)),
-        lambda mask: Image.fromarray(mask * np.uint16(700)),
-        lambda mask: Image.fromarray(mask * np.uint8(3)).convert("P"),
-        lambda mask: Image.fromarray((mask[..., None] * [255, 0, 0]).astype(np.uint8)),
-        lambda mask: Image.fromarray(np.dstack([np.full((*mask.shape, 3), 255), mask * 255]).astype(np.uint8)),
-    ],
-)
-def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, save):
-    mask = np.random.default_rng(0).random((9, 12)) < 0.3
-    save(mask).save(tmp_path / "mask.png")
-    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), mask)
+def painted(numbers, *values, dtype=np.uint8):
+    return Image.fromarray(np.array(values, dtype)[numbers])
+
+
+def with_palette(numbers, *colours):
+    image = Image.fromarray(numbers.astype(np.uint8))
+    image.putpalette(np.ravel(colours).tolist())
+    return image
+
+
+BLACK, WHITE, RED = (0, 0, 0), (255, 255, 255), (255, 0, 0)
+OBJECTS = np.kron(np.random.default_rng(0).choice(3, (5, 6), p=[0.6, 0.2, 0.2]), np.ones((8, 8), int))
+RAMP = np.linspace(0, 1, 48) * np.ones((40, 1))
+CLEAR_MASKS = {
+    "one bit": Image.fromarray(OBJECTS > 0),
+    "0 and 1": painted(OBJECTS, 0, 1, 1),
+    "numbers": painted(OBJECTS, 0, 1, 2),
+    "16 bits": painted(OBJECTS, 0, 3, 700, dtype=np.uint16),
+    "floats": painted(OBJECTS, 0, 1, 1, dtype=np.float32),
+    "red": painted(OBJECTS, BLACK, RED, RED),
+    "dark red": painted(OBJECTS, BLACK, (200, 0, 0), (200, 0, 0)),
+    "palette": with_palette(OBJECTS, BLACK, RED, (0, 90, 0)),
+    "palette with white first": with_palette(OBJECTS == 0, WHITE, BLACK),
+    "white on transparent": painted(OBJECTS, (*WHITE, 0), (*WHITE, 255), (*WHITE, 255)),
+    "black on transparent": painted(OBJECTS, (*BLACK, 0), (*BLACK, 255), (*BLACK, 255)),
+}
+UNCLEAR_MASKS = {
+    "red on white": (painted(OBJECTS, WHITE, RED, RED), "both colour and white"),
+    "pink on white": (painted(OBJECTS, WHITE, (255, 220, 220), WHITE), "both colour and white"),
+    "red and black on white": (with_palette(OBJECTS, WHITE, RED, BLACK), "both colour and white"),
+    "grey on white": (painted(OBJECTS, 255, 150, 150), "no black background"),
+    "background of 1": (painted(OBJECTS, 1, 2, 3), "no black background"),
+    "background of 1 in 16 bits": (painted(OBJECTS, 1, 2, 700, dtype=np.uint16), "no black background"),
+    "background of -1": (painted(OBJECTS, -1, 0, 1, dtype=np.int32), "no black background"),
+    "void": (painted(OBJECTS, 0, 1, 255), "small numbers and white"),
+    "void in a palette": (with_palette(np.array([0, 1, 255])[OBJECTS], BLACK, *[RED] * 255), "small numbers and white"),
+    "probabilities": (Image.fromarray(RAMP.astype(np.float32)), "many grey levels"),
+    "probabilities in 8 bits": (Image.fromarray((255 * RAMP).astype(np.uint8)), "many grey levels"),
+    "low probabilities": (Image.fromarray((100 * RAMP).astype(np.uint8)), "many grey levels"),
+    "probabilities in 16 bits": (Image.fromarray((65535 * RAMP).astype(np.uint16)), "many grey levels"),
+}
+
+
+@pytest.mark.parametrize("name", CLEAR_MASKS)
+def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, name):
+    CLEAR_MASKS[name].save(path := tmp_path / ("mask.tif" if name == "floats" else "mask.png"))
+    np.testing.assert_array_equal(read_mask(path), OBJECTS > 0)
+
+
+@pytest.mark.parametrize("name", UNCLEAR_MASKS)
+def test_a_mask_that_could_be_read_two_ways_is_refused(tmp_path, name):
+    image, cause = UNCLEAR_MASKS[name]
+    image.save(path := tmp_path / "mask.tif")
+    with pytest.raises(InputError, match=rf"mask\.tif: has .*{cause}"):
+        read_mask(path)
+
+
+@pytest.mark.parametrize("mask", [np.zeros((40, 48), bool), np.ones((40, 48), bool), np.roll(OBJECTS, 3, (0, 1)) > 0])
+def test_an_empty_a_full_and_a_ringing_jpeg_are_read(tmp_path, mask):
+    Image.fromarray(mask).convert("RGB").save(tmp_path / "mask.jpg")
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.jpg"), mask)
 
 
 def test_real_gland_masks_are_cut_at_half():
@@ -162,7 +208,7 @@ def test_a_mask_may_be_smaller_than_its_slide_but_not_of_another_shape(tmp_path)
 
 
 def test_a_photograph_is_not_taken_for_a_mask():
-    with pytest.raises(InputError, match="many grey levels"):
+    with pytest.raises(InputError, match="not clear which pixels"):
         read_mask(shared("nuclei/consep/images/train_3.jpg"))
 
 

@@ -186,6 +186,14 @@ def test_with_a_fold_for_each_site_offsets_neither_convict_an_honest_model_nor_h
     assert verdict(claim(), Evidence(scores))[0] == ("deceptive" if offset_per_site > 0 else "not_predictive")
 
 
+def test_a_count_just_short_of_what_is_needed_is_not_rounded_up_to_it():
+    scores = scored_cohort(0, 60, biology=3)
+    shared = scores.groupby("label").cumcount() < np.where(scores["label"], 9, 11)  # worth 19.8 patients
+    scores["attribute:site"] = scores["label"].astype(str).mask(shared, "shared")
+
+    assert "worth 19 patients, and the check needs 20" in check(audit(claim(), Evidence(scores)), "confounder").detail
+
+
 def test_small_folds_do_not_excuse_a_shortcut():
     scores = scored_cohort(0, biology=0, shortcut=2).assign(fold=np.arange(180) % 15)
 

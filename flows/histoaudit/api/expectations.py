@@ -16,7 +16,7 @@ from histoaudit.study.cohort import FILE_COLUMN
 from histoaudit.study.loading import Study
 from histoaudit.study.spec import TaskSpec
 
-DRAWN = Stage("drawn", version=1)
+DRAWN = Stage("drawn", version=2)
 TUMOUR_WORDS = ("tumour", "tumor", "neoplastic")
 
 

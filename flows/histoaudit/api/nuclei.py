@@ -1,5 +1,6 @@
 """Segments nuclei, and trains and evaluates segmenters, with no server and no store."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -143,6 +144,8 @@ def _examples(
     sources = [reader.read(Path(table), split, usual) for table in tables]
     if not (total := sum(count for count, _ in sources)):
         raise InputError("Name at least one table of images.", "invalid_value")
+    if others := reader.rows_of_other_splits:
+        logging.getLogger("histoaudit").warning(f"Rows left out, as their split is not '{split or usual}': {others}.")
     monitor.begin(step, total)
     for _, examples in sources:
         for example in examples:

@@ -45,6 +45,7 @@ class ExampleReader:
     teacher: Segmenter | None = None
     wants_types: bool = True
     types: list[str] = field(default_factory=list)
+    rows_of_other_splits: int = 0
     _met: set[str] = field(default_factory=set)
 
     def read(self, path: Path, split: str | None, usual_split: str) -> tuple[int, Iterator[Example]]:
@@ -56,7 +57,9 @@ class ExampleReader:
                     f"{path}: its tiles are normalised. Cut them again with --stain none.", "invalid_value"
                 )
             return pq.read_metadata(path).num_rows, self._from_tiles(path, recipe.mpp)
-        table = _only_split(read_table(path, ["file"]), split, usual_split)
+        whole = read_table(path, ["file"])
+        table = _only_split(whole, split, usual_split)
+        self.rows_of_other_splits += len(whole.cells) - len(table.cells)
         table.filled("file")
         if self.teacher is None:
             table.filled("instances")

@@ -84,7 +84,7 @@ def confounder(subject: str, rows: Scored, strata: Strata, reference: Estimate |
     if effective < MIN_EFFECTIVE_PATIENTS - 1e-9:
         detail = (
             f"'{subject}' cannot be separated from the label: patients who share it but differ in label are worth "
-            f"{effective:.0f} patients, and the check needs {MIN_EFFECTIVE_PATIENTS}."
+            f"{int(effective + 1e-9)} patients, and the check needs {MIN_EFFECTIVE_PATIENTS}."
         )
         fields = {"remedy": f"Patients of both classes who share a value of '{subject}'."}
         if effective >= 1:

@@ -22,7 +22,7 @@ from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
 
 REPRODUCTION = Stage("reproduction", version=1)
-AUDIT = Stage("audit", version=4)
+AUDIT = Stage("audit", version=5)
 
 
 class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
