@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import imagecodecs
@@ -16,14 +15,15 @@ import pandas as pd
 import tifffile
 from PIL import Image
 
-from histoaudit.imaging.slides import open_slide, read_header
+from histoaudit.imaging.slides import open_slide
 from histoaudit.phantom.files import write_imagescope
 
 SKIN = Path(__file__).parents[2] / "shared/data/slides/CMU-1-Small-Region.svs"
 WIDTH_PX, HEIGHT_PX, STORED_PX, SQUARE_PX, TILE_PX = 100_000, 80_000, 256, 4096, 512
 VERTICES = 100_000
 MAX_BYTES = 1.5e9
-HEADERS_READ = 100
+SQUARES = (1, 32, 128)
+MAX_GLASS_TILES = 1024
 AS_IN_A_RUN = """
 import sys
 from histoaudit.api.services import connect
@@ -37,8 +37,8 @@ with connect(Settings(store=sys.argv[2], slide_roots=[sys.argv[1]])) as client:
 """
 
 
-def write_slide(path, squares):
-    """`squares` are the columns and rows of SQUARE_PX that hold tissue. Few tiles are compressed, and each is repeated."""
+def write_slide(path, squares, width_px=WIDTH_PX, height_px=HEIGHT_PX):
+    """`squares` are the columns and rows of SQUARE_PX that hold tissue. Each level repeats two coded tiles."""
     with open_slide(SKIN) as skin:
         tissue = skin.read(1000, 1900, 0, STORED_PX, STORED_PX)
     glass = np.random.default_rng(0).normal(242, 1.5, (STORED_PX, STORED_PX, 1)).repeat(3, 2).astype(np.uint8)
@@ -46,10 +46,10 @@ def write_slide(path, squares):
         for factor in (1, 4, 16):
             small = (np.tile(Image.fromarray(each).reduce(factor), (factor, factor, 1)) for each in (glass, tissue))
             coded = [bytes(imagecodecs.jpeg8_encode(each, level=80, subsampling="420")) for each in small]
-            across, down = (range(0, side, STORED_PX * factor) for side in (WIDTH_PX, HEIGHT_PX))
+            across, down = (range(0, side, STORED_PX * factor) for side in (width_px, height_px))
             tiff.write(
                 (coded[(x // SQUARE_PX, y // SQUARE_PX) in squares] for y in down for x in across),
-                shape=(HEIGHT_PX // factor, WIDTH_PX // factor, 3),
+                shape=(height_px // factor, width_px // factor, 3),
                 dtype=np.uint8,
                 tile=(STORED_PX, STORED_PX),
                 compression="jpeg",
@@ -74,32 +74,40 @@ def cost(*arguments):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
+def costs(slide, *options):
+    """Through the command, and through the tiling service in a process that holds all six, as a run's does."""
+    with tempfile.TemporaryDirectory() as store:
+        return {
+            "tile": cost("-m", "histoaudit.cli", "tile", slide, *options, "--out", slide.parent),
+            "service": cost("-c", AS_IN_A_RUN, slide, store),
+        }
+
+
 def main():
     places = np.random.default_rng(0).permutation(np.argwhere(np.ones((WIDTH_PX // SQUARE_PX, HEIGHT_PX // SQUARE_PX))))
     rows = []
-    with tempfile.TemporaryDirectory() as name:
-        slide, outline, folder = Path(name) / "large.svs", Path(name) / "large.xml", Path(name)
+    with tempfile.TemporaryDirectory() as folder:
+        slide, outline = Path(folder, "large.svs"), Path(folder, "large.xml")
         write_outline(outline)
-        for count in (1, 4, 16):
+        write_slide(slide, {(0, 0)}, SQUARE_PX, SQUARE_PX)
+        costs(slide)  # compiles the loops
+        without_glass = costs(slide)
+        for count in SQUARES:
             write_slide(slide, set(map(tuple, places[:count].tolist())))
-            command = cost("-m", "histoaudit.cli", "tile", slide, "--annotation", outline, "--out", folder)
-            service = cost("-c", AS_IN_A_RUN, slide, folder / "store")
-            if (kept := len(pd.read_parquet(folder / "large.parquet", columns=["x"]))) != count * (
-                SQUARE_PX // TILE_PX
-            ) ** 2:
+            measured = costs(slide, "--annotation", outline)
+            kept = len(pd.read_parquet(slide.with_suffix(".parquet"), columns=["x"]))
+            if kept != count * (SQUARE_PX // TILE_PX) ** 2:
                 sys.exit(f"{kept} tiles were kept of {count} squares of tissue.")
-            rows += [("tile", kept, *command), ("service", kept, *service)]
-        start = time.process_time()
-        for _ in range(HEADERS_READ):
-            read_header(slide)
-        print(f"Reading the header: {(time.process_time() - start) / HEADERS_READ * 1000:.1f} ms of CPU")
-    table = pd.DataFrame(rows, columns=["through", "tiles", "cpu_s", "peak_bytes"])
+            rows += [(through, kept, *each) for through, each in measured.items()]
+    table, missed = pd.DataFrame(rows, columns=["through", "tiles", "cpu_s", "peak_bytes"]), False
     print(table.assign(peak_mb=table["peak_bytes"] / 1e6).drop(columns="peak_bytes").round(1).to_string(index=False))
     for through, runs in table.groupby("through"):
-        per_tile_s, fixed_s = np.polyfit(runs["tiles"], runs["cpu_s"], 1)
-        print(f"{through}: {fixed_s:.1f} s to start and for the glass, and {per_tile_s * 1000:.1f} ms a tile")
-        if fixed_s > per_tile_s * runs["tiles"].max() or runs["peak_bytes"].max() > MAX_BYTES:
-            sys.exit("A target is missed.")
+        per_tile_s, start_s = np.polyfit(runs["tiles"], runs["cpu_s"], 1)[0], without_glass[through][0]
+        glass_s = runs["cpu_s"].iloc[0] - start_s
+        print(f"{through}: {start_s:.1f} s to start, {glass_s:.1f} s for the glass, {per_tile_s * 1e3:.1f} ms a tile")
+        missed |= glass_s > MAX_GLASS_TILES * per_tile_s or runs["peak_bytes"].max() > MAX_BYTES
+    if missed:
+        sys.exit("A target is missed.")
 
 
 if __name__ == "__main__":

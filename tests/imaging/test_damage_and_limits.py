@@ -149,6 +149,15 @@ def test_a_flat_jpeg_that_is_all_zeros_by_right_is_not_damage(tmp_path):
     assert whole(path).min() == 255
 
 
+def test_a_glance_does_not_search_the_whole_file(tissue, tmp_path):
+    path, _ = slides.write_dicom(tmp_path, tissue)
+    erase(path, path.stat().st_size - 5000, 4900)
+
+    with open_slide(path) as slide:
+        slide.skip_damage_search()
+        np.testing.assert_array_equal(slide.read(0, 0, 0, 32, 32), tissue[:32, :32])
+
+
 @pytest.mark.parametrize("codec", ["jpeg", "png"])
 def test_an_erased_mirax_tile_is_refused(codec, tissue, tmp_path):
     path = slides.write_mirax(tmp_path / "a.mrxs", tissue, codec=codec)

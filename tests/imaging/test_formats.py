@@ -23,6 +23,7 @@ from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import open_slide, read_header
 from histoaudit.tiling.grid import plan_grid
 from tests.support import slides
+from tests.support.drawings import geojson, square
 from tests.support.needs import shared
 from tests.support.slides import reduced, skin, tiles_in, write_aperio, write_ome
 
@@ -155,6 +156,15 @@ def test_each_format_gives_the_tiles_put_in_it_and_unscanned_areas_give_none(nam
     np.testing.assert_equal(tiles_in(tiled.table), expected)
     assert set(tiled.tiles_by_status) == ({"kept", "background"} if any(origin_px) else {"kept"})
     assert read_header(path).origin_px == origin_px
+
+
+def test_qupaths_outlines_land_on_the_tissue_of_a_slide_with_bounds(tissue, tmp_path):
+    (outline := tmp_path / "a.geojson").write_text(geojson([("Tumor", square(0, 0, 128))]))
+
+    (tiled,) = tile_slides([slides.write_mirax(tmp_path / "a.mrxs", tissue)], tmp_path, size_px=128, annotation=outline)
+
+    inside = pd.read_parquet(tiled.table).query("label == 'Tumor'")
+    assert list(zip(inside["x"], inside["y"], strict=True)) == [slides.SCANNED_ORIGIN_PX]
 
 
 def test_a_leica_header_that_would_crash_openslide_is_refused(tissue, tmp_path):

@@ -141,3 +141,16 @@ def test_a_fine_outline_of_many_vertices_is_read_whole(tmp_path):
     angles = np.linspace(0, 2 * np.pi, 100_000, endpoint=False)
     (tmp_path / "a.json").write_text(geojson([("T", 40_000 + 30_000 * np.c_[np.cos(angles), np.sin(angles)])]))
     assert read_outlines(tmp_path / "a.json").areas["T"].area == pytest.approx(np.pi * 30_000**2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('<Annotations><Annotation><Points><P x="1" y="2"/></Points></Annotation></Annotations>', "another tool"),
+        (geojson([("T", np.array([[0, 0], [5, 5], [9, 9]]))]), "enclose nothing"),
+    ],
+)
+def test_shapes_that_give_no_area_are_not_a_slide_without_tumour(text, cause, tmp_path):
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_outlines(tmp_path / "a")

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histoaudit.core.errors import InputError
+from histoaudit.study.classes import UNLABELLED, choose_classes
 from histoaudit.study.folds import make_folds
 from histoaudit.study.loading import load_study
 from histoaudit.study.sampling import sample_rank
@@ -53,6 +54,7 @@ def test_the_defaults_are_the_papers(load):
         "\ufeff" + SLIDES.replace("\n", "\r\n"),
         SLIDES.replace(",", ";").replace("0.", "0,"),
         SLIDES.replace(",", "\t"),
+        SLIDES.replace("cohort", "\u200bcohort"),
         SLIDES.replace(",", " , "),
         "Cohort of 2026,,\n\n" + SLIDES.replace("slide,patient", "Slide,PATIENT") + ",,,,,\n\n",
         SLIDES.replace("007,,", "007,Internal,"),
@@ -73,6 +75,8 @@ def test_a_table_reads_the_same_however_it_was_saved(load, saved):
         ("b.png", "./a.png", "line 3: lists './a.png' a second time"),
         ("c.png,8", "c.png,7", "line 4: patient '7' is in more than one cohort"),
         ("c.png,8", "c.png,7.0", "line 4: patients '7.0' and '7' differ only"),
+        ("c.png,8", "c.png,7\u200b", "line 4: patients '7\u200b' and '7' differ only"),
+        ("B,,no", "B,,Y", "'Y', which may be another spelling of 'yes'"),
         ("b.png,7", "b.png,", "line 3: 'patient' is empty"),
         ("b.png,7", "b.png,N/A", "line 3: 'N/A' names no patient"),
         ("0.25,no", "0.25,yes", "one class only"),
@@ -126,6 +130,18 @@ def test_several_classes_go_one_against_the_rest_and_a_measurement_is_refused(lo
     assert load(study, slides.format("0.0", "1.0", "1")).spec.tasks["t"].label.positive == "1"
     with pytest.raises(InputError, match="Survival and regression"):
         load(study, slides.format(12.5, 3.1, 40.2))
+
+
+@pytest.mark.parametrize(("positive", "other"), [("KRAS", "K-RAS"), ("tumour", "Tumor"), ("Grade 3", "grade3")])
+def test_another_spelling_of_the_positive_class_is_never_a_negative(positive, other):
+    with pytest.raises(InputError, match="another spelling"):
+        choose_classes([positive, other, "none"], positive, None, "y")
+    assert choose_classes([positive, other, "none"], positive, "none", "y")[0].of(other) == UNLABELLED
+
+
+@pytest.mark.parametrize("values", [("HER2+", "HER2-", "HER2"), ("I", "II", "III"), ("1", "-1", "1-1", "11")])
+def test_classes_that_only_look_alike_are_kept_apart(values):
+    assert {each.positive for each in choose_classes(values, None, None, "y")} == set(values)
 
 
 def test_tcga_barcodes_give_the_patient_and_the_site(load):

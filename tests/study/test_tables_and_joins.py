@@ -200,3 +200,34 @@ def test_a_join_that_would_mislead_is_refused(tmp_path, text, cause):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         joined(slide_table(["1.svs", "2.svs"], ["a", "b"]), tmp_path / "a.csv", JoinSpec(table="a"))
+
+
+def test_slides_of_one_name_in_two_folders_never_share_a_row(tmp_path):
+    slides, spec = (
+        slide_table(["bonn/1.svs", "graz/1.svs", "graz/2.ome.tif"], list("abc")),
+        JoinSpec(table="a", on="slide"),
+    )
+    (tmp_path / "paths.csv").write_text("slide,driver\nbonn\\1.svs,KRAS\n2,EGFR\n")
+    (tmp_path / "names.csv").write_text("slide,driver\n2,EGFR\n1.svs,KRAS\n")
+
+    assert joined(slides, tmp_path / "paths.csv", spec)[0].column("driver").tolist() == ["KRAS", "", "EGFR"]
+    with pytest.raises(InputError, match=r"line 3: several slides are called '1\.svs'"):
+        joined(slides, tmp_path / "names.csv", spec)
+
+
+def test_a_placeholder_is_no_key(tmp_path):
+    (tmp_path / "slides.csv").write_text("slide,patient,block\n1.svs,a,B1\n2.svs,b,unknown\n")
+    (tmp_path / "a.csv").write_text("block,driver\nB1,EGFR\nunknown,KRAS\n")
+
+    table, _ = joined(
+        read_table(tmp_path / "slides.csv", ["slide"]), tmp_path / "a.csv", JoinSpec(table="a", on="block")
+    )
+
+    assert table.column("driver").tolist() == ["EGFR", ""]
+
+
+def test_a_formula_that_was_never_calculated_is_not_an_empty_cell(tmp_path):
+    workbook(tmp_path / "a.xlsx", [["patient", "cohort"], ["a", "Bonn"], ["b", "=B2"]])
+
+    with pytest.raises(InputError, match=r"B3 .* never calculated"):
+        read_table(tmp_path / "a.xlsx", ["patient"])

@@ -73,7 +73,8 @@ def outlook_of(study: Study, name: str) -> tuple[TaskOutlook, pd.DataFrame]:
         tested = held_out(study, task, units)
     except InputError as error:
         raise InputError(f"{study.path}, task '{name}': {error}", error.reason) from None
-    negative = task.label.negative or (OUTSIDE if task.label.source == "annotation" else f"not {task.label.positive}")
+    values = () if task.label.source == "annotation" else units[users_column(str(task.label.column))].unique()
+    negative = task.classes.negative_name(values) or OUTSIDE
     claim = study.spec.claim(name, "simulated", negative)
     in_tables = tuple(each for each in task.attributes if ATTRIBUTE_COLUMN + each in units)
     has_masks = bool(task.mask_column or study.spec.nuclei.column) or study.spec.tiles.mpp <= MAX_NUCLEI_MPP

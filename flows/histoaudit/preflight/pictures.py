@@ -30,6 +30,7 @@ def outlined_slides(study: Study, glimpses: list[Glimpse]) -> Iterator[OutlinedS
             with open_slide(row["path"]) as slide:
                 if slide.width_px * slide.height_px / max(slide.downsamples) ** 2 > MAX_PIXELS_READ:
                     continue
+                slide.skip_damage_search()
                 overview, _ = Pyramid(slide).overview(2 * SIDE_PX)
         except SlideError:
             continue  # tiling will name the damage

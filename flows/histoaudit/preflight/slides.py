@@ -49,6 +49,7 @@ def glimpse(row: Mapping[Any, Any], shape: TileShape, outlines: Outlines | None,
             if slide.tile_files:
                 tiles = len(slide.tile_files) * (slide.tile_file_px // grid.side_level0_px) ** 2
             elif isinstance(slide, Slide) and not is_remote(path):
+                slide.skip_damage_search()
                 points = rng.random((patches, 2)) * (slide.width_px, slide.height_px)
                 tiles *= np.mean([share >= 0.5 for share in _tissue_shares(slide, points)])
                 misses = misses or bool(outlines and outlines.areas and not _on_tissue(slide, outlines, rng))

@@ -39,6 +39,9 @@ class Slide(SlideHeader, ABC):
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
         """Pixels of one level, with unscanned areas white. Safe to call from several threads."""
 
+    def skip_damage_search(self) -> None:
+        """For a glance that decides no label or score. In some formats the search reads the whole file."""
+
     def stored_tiles(self, level: int) -> NDArray[np.int64]:
         """Rows of each stored tile's centre, as level-0 x and y, and its bytes. Empty if the format does not tell."""
         return np.empty((0, 3), np.int64)

@@ -78,6 +78,9 @@ class WholeSlide(Slide):
                 stored.check(int(x), int(y), width_px + 1, height_px + 1)
             return on_white(self._handle.read_region((x_level0, y_level0), level, (width_px, height_px)))
 
+    def skip_damage_search(self) -> None:
+        self._is_checked = True
+
     def stored_tiles(self, level: int) -> NDArray[np.int64]:
         with as_slide_error(), self._lock:
             stored = self._stored_levels.get(level)

@@ -28,7 +28,7 @@ def read_outlines(path: Path, origin_px: Origin = lambda: (0, 0), spec: Annotati
     """`origin_px` gives the corner of the slide's scanned area. It is called only for a file that counts from there."""
     spec = spec or AnnotationSpec()
     drawing = read_drawing(path, origin_px if spec.qupath_origin == "scanned" else lambda: (0, 0))
-    if drawing.without_area and shapely.is_empty(drawing.areas).all():
+    if (drawing.without_area or drawing.repaired) and shapely.is_empty(drawing.areas).all():
         raise bad_file(path, "has only points and lines, which enclose nothing. Draw closed outlines, or remove them.")
     roles = np.array([spec.role_of(name) for name in drawing.names], object)
     areas, taken_out = drawing.areas.copy(), (roles == "hole") | (roles == "unlabelled")

@@ -1,15 +1,18 @@
 """Which values of a label are the positive class, which the negative, and which neither."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from histoaudit.core.errors import InputError
-from histoaudit.study.text import folded, is_unknown, listed, number
+from histoaudit.study.text import FLAGS, folded, is_unknown, listed, number
 
 POSITIVE, NEGATIVE, UNLABELLED, OUT_OF_SCOPE = 1, 0, -1, -2
 MAX_CLASSES = 20
 OBVIOUS_POSITIVES = {frozenset({"0", "1"}): "1", frozenset({"false", "true"}): "true"}
 WILD_TYPE = {"negative", "wt", "wild type", "wild-type", "wildtype"}
+WORDS_FOR_YES = {word for word, flag in FLAGS.items() if flag} | {"positive", "pos"}
+WORD_BREAK = re.compile(r"(?<=[^\W\d])[\s_\u2010-\u2014-](?=\w)|(?<=\w)[\s_\u2010-\u2014-](?=[^\W\d])")
 NOT_A_CLASS = (
     "Survival and regression labels cannot be audited; give a label with classes, such as alive at five years."
 )
@@ -76,8 +79,25 @@ def choose_classes(values: Iterable[str], positive: str | None, negative: str | 
     positive = positive or next((name for pair, name in OBVIOUS_POSITIVES.items() if keys <= pair), None)
     if positive and folded(positive) == folded(negative or ""):
         raise InputError(f"the positive and the negative class of {column} must differ.", "invalid_value")
-    if positive:
-        return [Classes(positive, negative)]
-    if len(known) <= 2 or negative:
+    if not positive and (len(known) <= 2 or negative):
         raise InputError(f"{column} holds {listed(known)}. Say which is 'positive'.", "no_positive")
-    return [Classes(name) for name in known]
+    chosen = [Classes(name, negative) for name in ([positive] if positive else known)]
+    for classes in chosen:
+        _require_one_spelling(classes, known, column)
+    return chosen
+
+
+def _require_one_spelling(classes: Classes, values: Iterable[str], column: str) -> None:
+    """Against the rest, another spelling of the positive class would be a negative."""
+    others = [value for value in values if not classes.negative and classes.of(value) == NEGATIVE]
+    if alike := [value for value in others if _meaning(value) == _meaning(classes.positive)]:
+        raise InputError(
+            f"{column} holds {listed(alike)}, which may be another spelling of '{classes.positive}'. Spell each class "
+            "one way or, if they do differ, name 'positive' and 'negative'.",
+            "ambiguous_class",
+        )
+
+
+def _meaning(value: str) -> str:
+    """Equal for K-RAS and KRAS, for tumour and tumor, and for Y and yes."""
+    return "yes" if (key := folded(value)) in WORDS_FOR_YES else WORD_BREAK.sub("", key).replace("our", "or")

@@ -11,11 +11,7 @@ from histoaudit.core.provenance import FilterStep
 from histoaudit.core.schema import Schema, suggest
 from histoaudit.study.cohort import users_column
 from histoaudit.study.fields import Name, Names, as_list
-from histoaudit.study.text import folded, is_unknown, listed
-
-FLAGS = dict.fromkeys(("yes", "y", "true", "1", "present"), True) | dict.fromkeys(
-    ("no", "n", "false", "0", "absent"), False
-)
+from histoaudit.study.text import FLAGS, folded, is_unknown, listed
 
 
 class Filter(Schema):

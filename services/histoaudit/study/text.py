@@ -13,11 +13,15 @@ UNKNOWN = re.compile(
 )
 NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)[.,]0+")
+INVISIBLE = re.compile("[\0\u00ad\u200b-\u200f\u202a-\u202e\u2060\ufeff]")  # these come along with pasted text
+FLAGS = dict.fromkeys(("yes", "y", "true", "1", "present"), True) | dict.fromkeys(
+    ("no", "n", "false", "0", "absent"), False
+)
 
 
 def folded(text: str) -> str:
     """Letter case, spacing, a final full stop and how a letter is encoded do not matter, and 1.0 is 1."""
-    text = unicodedata.normalize("NFKC", " ".join(text.split())).casefold().removesuffix(".")
+    text = _words(text, " ").removesuffix(".")
     return whole[1] if (whole := WHOLE_WITH_DECIMALS.fullmatch(text)) else text
 
 
@@ -26,7 +30,11 @@ def is_unknown(text: str) -> bool:
 
 
 def column_key(name: str) -> str:
-    return unicodedata.normalize("NFKC", "_".join(name.split())).casefold()
+    return _words(name, "_")
+
+
+def _words(text: str, between: str) -> str:
+    return unicodedata.normalize("NFKC", between.join(INVISIBLE.sub("", text).split())).casefold()
 
 
 def number(text: str) -> float | None:

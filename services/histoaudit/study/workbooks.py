@@ -19,6 +19,7 @@ MAX_UNPACKED_BYTES = 256 << 20
 MAX_CELLS = 5_000_000
 CELLS_FOR_A_ROW = 3  # so that rows without cells count too, and a whole sheet of them still fits
 MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+NOT_CALCULATED = re.compile(rb'<c r="(\w+)"(?: s="\d+")?><f>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')  # as scripts write it
 ZERO_PADDED = re.compile(r"00+")
 
 Rows = list[list[str]]
@@ -34,10 +35,7 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets: list[Any] = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             budget = iter(range(MAX_CELLS))
-            return {
-                sheet.title: _merged(path, _rows(path, sheet, budget), archive.read(sheet._worksheet_path), budget)
-                for sheet in sheets
-            }
+            return {sheet.title: _sheet(path, sheet, archive.read(sheet._worksheet_path), budget) for sheet in sheets}
     except InputError:
         raise
     except Exception as error:  # openpyxl lets the errors of all that it calls through
@@ -45,6 +43,16 @@ def read_sheets(path: Path) -> dict[str, Rows]:
             f"{path}: is not a whole Excel workbook, or has a password ({type(error).__name__}). Save it again.",
             "bad_table",
         ) from None
+
+
+def _sheet(path: Path, sheet: Any, sheet_xml: bytes, budget: Iterator[int]) -> Rows:
+    if formula := NOT_CALCULATED.search(sheet_xml):
+        raise InputError(
+            f"{path}: the formula in {formula[1].decode()} of the sheet '{sheet.title}' was never calculated. Open the "
+            "workbook in Excel and save it.",
+            "bad_table",
+        )
+    return _merged(path, _rows(path, sheet, budget), sheet_xml, budget)
 
 
 def _rows(path: Path, sheet: Any, budget: Iterator[int]) -> Rows:

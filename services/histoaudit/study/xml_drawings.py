@@ -14,6 +14,7 @@ from histoaudit.study.drawings import MAX_VERTICES, Drawing, bad_file
 from histoaudit.study.imagescope import imagescope_drawing
 
 MAX_NESTING = 20
+LAYER_PARTS = ("Attributes", "Regions", "Plots", "InputAnnotationId")
 FORMATS = "ImageScope's or ASAP's XML, or QuPath's GeoJSON"
 
 
@@ -23,9 +24,14 @@ def xml_drawing(path: Path, data: bytes) -> Drawing:
         return asap_drawing(path, root)
     # HALO shares ImageScope's root tag, and would otherwise read as a slide without outlines.
     tool = "HALO" if root.find("Annotation/Regions/Region/Vertices/V") is not None else "another tool"
-    if root.tag != "Annotations" or tool == "HALO" or any(layer.tag != "Annotation" for layer in root):
+    if root.tag != "Annotations" or tool == "HALO" or any(layer.tag != "Annotation" for layer in root) or _strays(root):
         raise bad_file(path, f"is from {tool}. Export it as {FORMATS}.")
     return imagescope_drawing(path, root)
+
+
+def _strays(root: Element) -> bool:
+    """Whether the layers have no regions, but hold something that ImageScope's do not."""
+    return root.find(".//Region") is None and any(part.tag not in LAYER_PARTS for part in root.iterfind("*/*"))
 
 
 def _parsed(path: Path, data: bytes) -> Element:
