@@ -15,7 +15,7 @@ from histoaudit.imaging.mask_images import read_mask
 from histoaudit.study.annotations import read_outlines
 from histoaudit.study.cohort import regions_from, rows_to_filter
 from histoaudit.study.shape_files import SlideFacts, read_nuclei
-from histoaudit.study.spec import read_study_file
+from histoaudit.study.study_file import read_study_file
 from histoaudit.study.study_joins import JoinSpec, joined
 from histoaudit.study.tables import read_table
 from tests.support.drawings import asap_xml, geojson, square

@@ -1,5 +1,6 @@
 """Real servers on loopback."""
 
+import importlib
 import os
 import secrets
 import socket
@@ -102,3 +103,13 @@ def prefect_server(tmp_path_factory):
     with running(command, {"PREFECT_HOME": str(home)}, home / "log") as process:
         wait_for(lambda: answers(f"{url}/health"), process, home / "log")
         yield url
+
+
+@pytest.fixture(scope="module")
+def shared_prefect(prefect_server):
+    """Runs in this module use one server, where each would spend ten seconds starting its own."""
+
+    settings = importlib.import_module("prefect.settings")
+    with pytest.MonkeyPatch.context() as patch, settings.temporary_settings({settings.PREFECT_API_URL: prefect_server}):
+        patch.setenv("PREFECT_API_URL", prefect_server)
+        yield

@@ -162,7 +162,7 @@ def test_coarse_plain_images_with_a_reference_and_random_weights(tmp_path):
 
     run = run_study(tmp_path / "study.yaml", tmp_path / "out")
 
-    assert run.result.tiles.reference.haematoxylin != (0.5626, 0.7201, 0.4062)
+    assert run.result.predictors[0].tiles.reference.haematoxylin != (0.5626, 0.7201, 0.4062)
     assert [check.outcome for check in run.audits[0].checks if check.kind == "feature"] == ["not_run"]
     assert run.audits[0].nuclei is None
     assert "started from random weights" in run.report.read_text()

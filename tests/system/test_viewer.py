@@ -114,13 +114,15 @@ def test_the_watershed_finds_nuclei_on_demand(small_run, tmp_path):
 
 
 def test_the_slides_own_pixels_are_served_with_nothing_else_of_its_file(viewer, tissue_run):
-    served = Image.open(io.BytesIO(viewer.get(f"slides/{number_of(viewer, SCANNED)}/image/0/2/3").content))
+    served = Image.open(
+        io.BytesIO(viewer.get(f"audits/0/slides/{number_of(viewer, SCANNED)}/slide/image/0/2/3").content)
+    )
 
     with openslide.OpenSlide(tissue_run.parent / SCANNED) as slide:
         expected = slide.read_region((1024, 1536), 0, (512, 512)).convert("RGB")
         assert {"label", "macro"} <= set(slide.associated_images)
     assert np.abs(np.asarray(served, float) - np.asarray(expected)).mean() < 5
-    assert "ScanScope" not in viewer.get(f"slides/{number_of(viewer, SCANNED)}").text
+    assert "ScanScope" not in viewer.get(f"audits/0/slides/{number_of(viewer, SCANNED)}/slide").text
 
 
 def test_each_class_has_its_own_saliency(viewer):
@@ -133,12 +135,12 @@ def test_each_class_has_its_own_saliency(viewer):
 @pytest.mark.parametrize(
     "path",
     [
-        "slides/15",
-        "slides/-1",
-        f"slides/{SCANNED}",
-        "slides/0/image/0/1/0",
-        "slides/0/image/99/0/0",
-        "slides/0/label",
+        "audits/0/slides/15/slide",
+        "audits/0/slides/-1/slide",
+        f"audits/0/slides/{SCANNED}/slide",
+        "audits/0/slides/0/slide/image/0/1/0",
+        "audits/0/slides/0/slide/image/99/0/0",
+        "audits/0/slides/0/slide/label",
         "audits/4/slides/0",
         "audits/0/slides/0/batches/9",
         "audits/0/slides/0/tiles/16/saliency/1",
@@ -197,7 +199,10 @@ def test_the_command_listens_on_loopback_logs_nothing_and_stops_cleanly(tissue_r
     with running([HISTOAUDIT, "view", tissue_run], {"PYTHONPROFILEIMPORTTIME": "1"}, log) as process:
         wait_for(lambda: "Ctrl+C" in log.read_text(), process, log)
         address = log.read_text().split("Open ")[1].split()[0]
-        statuses = [httpx.get(address + path, trust_env=False).status_code for path in ("", "slides/0", "slides/99")]
+        statuses = [
+            httpx.get(address + path, trust_env=False).status_code
+            for path in ("", "audits/0/slides/0/slide", "audits/0/slides/99/slide")
+        ]
 
     assert (statuses, process.returncode, urlsplit(address).hostname) == ([200, 200, 404], 0, "127.0.0.1")
     assert urlsplit(address).path != viewer.base_url.path

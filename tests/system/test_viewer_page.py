@@ -174,11 +174,11 @@ def test_a_scanned_slide_without_labels_is_found_scored_and_zoomed(page):
 
 
 def test_a_patient_whom_every_model_saw_is_plainly_marked(browser, tissue_run, tmp_path):
-    folds = json.loads((tissue_run / "viewer.json").read_text())["folds"]
-    for fold in folds["tumour"]:
+    audits = json.loads((tissue_run / "viewer.json").read_text())["audits"]
+    for fold in audits[0]["folds"]:
         fold["seen"].append(HOSTILE_SITE)
 
-    with opened(browser, with_atlas(tissue_run, tmp_path, folds=folds)) as page:
+    with opened(browser, with_atlas(tissue_run, tmp_path, audits=audits)) as page:
         expect(page.locator("#seen")).to_be_visible()
         with page.expect_download() as download:
             page.click("#export-heatmap")

@@ -10,12 +10,12 @@ from histoaudit.core.files import make_output_folder, write_atomically
 from histoaudit.core.preflight import Preflight
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import FilterStep
-from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.settings import load_settings
 from histoaudit.core.store import Store, encode_json
 from histoaudit.study.problems import Problems
 
 if TYPE_CHECKING:
+    from histoaudit.preflight.cost import Speed
     from histoaudit.report.check_page import OutlinedSlide
     from histoaudit.study.loading import Study
 
@@ -52,7 +52,7 @@ def _look_ahead(
     from histoaudit.preflight.pictures import outlined_slides
 
     settings = load_settings()
-    _check_other_files(study, problems)
+    speed = _check_other_files(study, problems)
     glimpses = glimpse_all(study, problems, settings.threads, monitor)
     usable, tasks, units = with_usable_slides(study, glimpses), [], {}
     later = Problems() if problems.found else problems  # a task may fail only because rows were set aside
@@ -69,7 +69,7 @@ def _look_ahead(
         patients=study.slides["patient"].nunique(),
         notes=(*study.notes, *map(_lost_to, study.filtered)),
         tasks=tuple(tasks),
-        cost=cost_of(study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, settings)
+        cost=cost_of(study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, speed, settings.threads)
         if tasks
         else None,
     )
@@ -81,22 +81,30 @@ def _lost_to(step: FilterStep) -> str:
     return f"The filter '{step.rule}' leaves out {lost}."
 
 
-def _check_other_files(study: "Study", problems: Problems) -> None:
-    """They are read as a run would read them, into a store that is thrown away."""
+def _check_other_files(study: "Study", problems: Problems) -> "Speed | None":
+    """They are read as a run would read them, into a store that is thrown away. Returns the models' speed."""
     from histoaudit.api.expectations import stage_expectations
-    from histoaudit.api.weights import stage_weights
+    from histoaudit.api.weights import stage_model
+    from histoaudit.preflight.cost import time_networks
     from histoaudit.study.cohort import locate_slide
-    from histoaudit.study.spec import IMAGENET
+    from histoaudit.study.model_specs import IMAGENET, NetworkSpec
+    from histoaudit.study.text import listed
     from histoaudit.tiling.export import reference_from
 
     with tempfile.TemporaryDirectory(prefix="histoaudit-") as folder:
-        store = Store(FolderBlobs(Path(folder)), "local")
+        store, settings, staged = Store(FolderBlobs(Path(folder)), "local"), load_settings(), {}
         with problems.noted():
             stage_expectations(store, study)
         for model in study.spec.models:
             with problems.noted():
-                if model.weights not in (IMAGENET, RANDOM_WEIGHTS):
-                    stage_weights(store, model, study.path)
-    with problems.noted():
-        if study.spec.tiles.reference:
-            reference_from(locate_slide(study.spec.tiles.reference, study.path))
+                is_downloaded = isinstance(model, NetworkSpec) and model.weights == IMAGENET
+                if not is_downloaded and any(map(model.is_for, study.spec.tasks)):
+                    staged[model.name] = stage_model(store, study, model, settings)
+                    if seen := staged[model.name].seen_patients:
+                        message = f"the model '{model.name}' was trained on patients {listed(seen)}. Leave them out."
+                        problems.add(f"{study.path}: {message}", "leakage")
+        speed = time_networks(study.spec, store, staged, settings)
+    for typed in study.spec.stain_references:
+        with problems.noted():
+            reference_from(locate_slide(typed, study.path))
+    return speed

@@ -1,12 +1,11 @@
 """Puts a study's segmenter and masks in the store, and checks the nucleus types that it names, before long work."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from histoaudit.api.segmenters import describe, segmenter_weights
-from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.errors import InputError, SlideError, said_of
 from histoaudit.core.files import file_sha256
 from histoaudit.core.nuclei import MAX_TYPES, NUCLEI, Expectation, FeatureSource, type_names, type_number
 from histoaudit.core.stages import Manifest, Product, Stage
@@ -23,7 +22,7 @@ TUMOUR_WORDS = ("tumour", "tumor", "neoplastic")
 def stage_expectations(store: Store, study: Study) -> dict[str, Expectation]:
     """By task."""
     spec = study.spec
-    with _said_of(f"{study.path}, nuclei"):
+    with said_of(f"{study.path}, nuclei"):
         numbered = type_names(spec.nuclei.types)
         if spec.nuclei.column:
             nuclei = _drawn_source(store, study, spec.nuclei.column, NUCLEI, numbered)
@@ -44,7 +43,7 @@ def stage_expectations(store: Store, study: Study) -> dict[str, Expectation]:
 
     expectations = {}
     for name, task in spec.tasks.items():
-        with _said_of(f"{study.path}, task '{name}'"):
+        with said_of(f"{study.path}, task '{name}'"):
             expectations[name] = expectation(task)
     return expectations
 
@@ -102,11 +101,3 @@ def _stage_file(store: Store, slide_path: str, path: Path, numbered: Sequence[st
 
     parameters = {**asdict(facts), "suffix": path.suffix.lower(), "types": numbered}
     return DRAWN.run_once(store, {"file": file_sha256(path)}, parameters, compute).manifest
-
-
-@contextmanager
-def _said_of(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}", error.reason) from None

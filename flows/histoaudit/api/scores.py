@@ -19,11 +19,11 @@ from histoaudit.statistics.audit import audit
 from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.units import unit_of
 from histoaudit.study.barcodes import site_of
-from histoaudit.study.columns import patients_in
 from histoaudit.study.joins import Clinical
 from histoaudit.study.score_tables import Columns, ScoreTable, load_scores
 from histoaudit.study.tables import Source, open_table
-from histoaudit.study.text import column_key, folded
+from histoaudit.study.text import column_key
+from histoaudit.study.training_patients import seen_in_training
 
 TableLike = str | os.PathLike[str] | pd.DataFrame
 
@@ -156,22 +156,12 @@ def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str) -> 
     if trained_on is None:
         return 0 if cross_validated else None
     table = open_table(_source(trained_on), "table of training patients", [patient])
-    trained = {folded(name) for name in patients_in(table, patient).unique()}
-    held_out = {
-        folded(name) for name in (scores["patient"][~internal] if cross_validated else scores["patient"]).unique()
-    }
     if cross_validated:
         loaded.notes.append(
             "Internal patients were taken as held out by their folds, and not sought among the training patients."
         )
-    if trained.isdisjoint(held_out) and {name.lstrip("0") for name in trained} & {
-        name.lstrip("0") for name in held_out
-    }:
-        raise InputError(
-            f"{table.source}: some of its patients differ from scored ones only in leading zeros. Spell them one way.",
-            "ambiguous_patient",
-        )
-    return len(trained & held_out)
+    held_out = scores["patient"][~internal] if cross_validated else scores["patient"]
+    return len(seen_in_training(table, patient, held_out.unique()))
 
 
 def _write(

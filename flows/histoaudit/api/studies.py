@@ -64,21 +64,26 @@ def run_study(
     store = Store.open(settings)
     make_output_folder(folder)
     with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
+        from histoaudit.api.closed_products import hand_over
         from histoaudit.api.expectations import stage_expectations
         from histoaudit.api.services import connect
-        from histoaudit.api.weights import stage_weights
+        from histoaudit.api.weights import stage_model
         from histoaudit.flows.launch import launch
         from histoaudit.flows.outputs import AUDIT_FILE
         from histoaudit.flows.plan import put_plan
         from histoaudit.flows.session import Session
 
         expectations = stage_expectations(store, study)
-        weights: dict[str, str] = {model.name: stage_weights(store, model, study.path) for model in study.spec.models}
-        study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations)))
-        plan_key = put_plan(store, study, weights, expectations)
-        with connect(settings) as client:
+        models = {model.name: stage_model(store, study, model, settings) for model in study.spec.models}
+        of_models = dict.fromkeys(digest for model in models.values() for digest in model.inputs)
+        study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations), *of_models))
+        plan_key = put_plan(store, study, models, expectations)
+        trusted = (*settings.trusted_code, *(model.code_sha256 for model in models.values() if model.code_sha256))
+        with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
             session = Session(store, client, monitor or Monitor())
             record = launch(session, plan_key, settings.parallel_calls, prefect_server)
+    if record.unscored:
+        raise hand_over(store, study, record.unscored, folder)
     _write_results(store, folder, record.files)
     result = store.get_json(record.files[AUDIT_FILE], StudyResult)
     return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
@@ -125,8 +130,8 @@ def _settings_for(study: "Study", out: Path) -> Settings:
             "no_store",
         )
     files = list(study.slides["path"])
-    if study.spec.tiles.reference:
-        require_slide(reference := locate_slide(study.spec.tiles.reference, study.path))
+    for typed in study.spec.stain_references:
+        require_slide(reference := locate_slide(typed, study.path))
         files.append(reference)
     for address in [each for each in files if not is_remote(each)]:
         with suppress(SlideError):  # tiling excludes the slide, and says why

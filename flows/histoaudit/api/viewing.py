@@ -20,12 +20,12 @@ STEP = "Exporting slides"
 
 
 @contextmanager
-def view_run(folder: PathLike, *, port: int = 0) -> Iterator[str]:
+def view_run(folder: PathLike, *, port: int = 0, trust_code: bool = False) -> Iterator[str]:
     """Serve the viewer on loopback until the block ends. Yields its address, which is a secret."""
     from histoaudit.api.services import connect
     from histoaudit.viewer.server import serving
 
-    run, settings = _open(Path(folder))
+    run, settings = open_run(Path(folder), trust_code)
     with connect(settings) as client, serving(run, client, port) as address:
         yield address
 
@@ -38,6 +38,7 @@ def export_geojson(
     task: str | None = None,
     model: str | None = None,
     nuclei: bool = False,
+    trust_code: bool = False,
     monitor: Monitor | None = None,
 ) -> list[Path]:
     """Write each chosen slide's heatmaps, and its nuclei if asked, as QuPath GeoJSON. By default all are chosen."""
@@ -45,8 +46,8 @@ def export_geojson(
     from histoaudit.viewer import exports
     from histoaudit.viewer.layers import Layers
 
-    (run, settings), monitor = _open(Path(folder)), monitor or Monitor()
-    audits, numbers = _audits(run, task, model), _slides(run, slides)
+    (run, settings), monitor = open_run(Path(folder), trust_code), monitor or Monitor()
+    audits, numbers = audits_named(run, task, model), _slides(run, slides)
     make_output_folder(Path(out))
     written: dict[str, Path] = {}
 
@@ -59,7 +60,7 @@ def export_geojson(
     absent = ""
     with connect(settings) as client:
         for audit in audits:
-            for slide in numbers:
+            for slide in (each for each in numbers if slides or run.has_tiles(audit, each)):
                 layers = Layers(run, client, audit, slide)
                 write(layers.heatmap_file, exports.heatmap_geojson(layers))
                 if nuclei and layers.why_no_nuclei:
@@ -72,7 +73,7 @@ def export_geojson(
     return list(written.values())
 
 
-def _open(folder: Path) -> tuple["FinishedRun", Settings]:
+def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Settings]:
     from histoaudit.viewer.finished_run import FinishedRun, read_atlas
 
     atlas, settings = read_atlas(folder), load_settings()
@@ -84,10 +85,11 @@ def _open(folder: Path) -> tuple["FinishedRun", Settings]:
             "they were for the run.",
             "no_store",
         )
-    return FinishedRun(store, atlas), settings
+    run = FinishedRun(store, atlas, settings.trusted_code, trust_code)
+    return run, settings.model_copy(update={"trusted_code": run.trusted_code})
 
 
-def _audits(run: "FinishedRun", task: str | None, model: str | None) -> list[int]:
+def audits_named(run: "FinishedRun", task: str | None, model: str | None) -> list[int]:
     audits = run.result.audits
     chosen = [
         number

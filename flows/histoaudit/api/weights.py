@@ -1,19 +1,30 @@
-"""Puts each model's starting weights in the store, so that the training service needs no network."""
+"""Puts what each model needs in the store, so that the services need neither the user's files nor a network."""
 
 from pathlib import Path
 
 from histoaudit.core.files import file_sha256
 from histoaudit.core.recipes import RANDOM_WEIGHTS
+from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Product, Stage
 from histoaudit.core.store import Store
+from histoaudit.flows.plan import StagedModel
 from histoaudit.study.cohort import locate
-from histoaudit.study.spec import IMAGENET, ModelSpec
+from histoaudit.study.loading import Study
+from histoaudit.study.model_specs import IMAGENET, GivenSpec, ModelSpec, NetworkSpec
 
 INITIAL_WEIGHTS = Stage("initial_weights", version=1)
 MAX_WEIGHTS_BYTES = 2 << 30
 
 
-def stage_weights(store: Store, model: ModelSpec, study_path: Path) -> str:
+def stage_model(store: Store, study: Study, model: ModelSpec, settings: Settings) -> StagedModel:
+    if isinstance(model, GivenSpec):
+        from histoaudit.api.given_models import stage_given
+
+        return stage_given(store, study, model, settings)
+    return StagedModel(initial_weights=stage_weights(store, model, study.path))
+
+
+def stage_weights(store: Store, model: NetworkSpec, study_path: Path) -> str:
     if model.weights == RANDOM_WEIGHTS:
         return RANDOM_WEIGHTS
     path = None if model.weights == IMAGENET else locate(model.weights, study_path)

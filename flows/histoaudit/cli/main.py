@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from histoaudit.cli import nuclei
+from histoaudit.cli import models, nuclei
 from histoaudit.cli.checking import check
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
@@ -68,6 +68,8 @@ def run(
 app.command()(check)
 app.command()(scores)
 app.add_typer(nuclei.app, name="nuclei")
+app.add_typer(models.app, name="models")
+app.command()(models.predict)
 app.command()(labels)
 app.command()(regions)
 app.command()(view)

@@ -1,16 +1,21 @@
 """The audit: slides to tiles, tiles to models, models to verdicts."""
 
+import functools
+
 from prefect import flow
 
-from histoaudit.flows.dataset import build_dataset
-from histoaudit.flows.evidence import audit_task
+from histoaudit.flows.audited import Audited
+from histoaudit.flows.dataset import Dataset, build_dataset
 from histoaudit.flows.failures import discreetly
-from histoaudit.flows.model_steps import train_all
-from histoaudit.flows.outputs import put_outputs
+from histoaudit.flows.given_step import Waiting, audit_given, reproduce_scores
+from histoaudit.flows.network_step import audit_networks
+from histoaudit.flows.outputs import put_outputs, put_waiting
 from histoaudit.flows.paper_step import reproduce_task
 from histoaudit.flows.plan import Plan, study_of
 from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import tile_cohort
+from histoaudit.study.loading import Study
+from histoaudit.study.model_specs import GivenSpec, ModelSpec, NetworkSpec
 
 
 @flow(name="histoaudit-audit", persist_result=False)
@@ -27,16 +32,32 @@ def audit_flow(plan_key: str) -> str:
 def _audit(plan_key: str) -> str:
     store = current_session().store
     plan = store.get_json(plan_key, Plan)
-    study = study_of(store, plan)
-    cohort = tile_cohort(study)
-    # Every task is checked before any is trained.
-    datasets = [build_dataset(study, cohort, name) for name in plan.spec.tasks]
-    models_by_task = train_all(plan, datasets, cohort.recipe)
-    survey = cohort.survey()
-    by_task = {name: audit_task(plan, survey, networks) for name, networks in models_by_task.items()}
-    reproduced = [
-        reproduce_task(study, plan.expectations[name], audited)
-        for name, audited in by_task.items()
-        if plan.spec.profile == "paper"
+    study, spec = study_of(store, plan), plan.spec
+    reproduced = {each.name: reproduce_scores(plan, study, each) for each in spec.models if isinstance(each, GivenSpec)}
+    jobs = _jobs(study)  # every task is checked before any is trained
+    given = [
+        audit_given(plan, dataset, model, reproduced[model.name])
+        for dataset, model in jobs
+        if isinstance(model, GivenSpec)
     ]
-    return put_outputs(plan_key, study, cohort, [each for audited in by_task.values() for each in audited], reproduced)
+    if waiting := [each for each in given if isinstance(each, Waiting)]:
+        return put_waiting(plan_key, waiting)
+    networks = audit_networks(plan, [(dataset, model) for dataset, model in jobs if isinstance(model, NetworkSpec)])
+    paper = [
+        reproduce_task(study, [each for each in networks if each.dataset.name == name])
+        for name in spec.tasks
+        if spec.profile == "paper"
+    ]
+    done = {(each.audit.task, each.audit.model): each for each in (*given, *networks) if isinstance(each, Audited)}
+    return put_outputs(plan_key, study, [done[dataset.name, model.name] for dataset, model in jobs], paper)
+
+
+def _jobs(study: Study) -> list[tuple[Dataset, ModelSpec]]:
+    """Each task with each of its models. Models that cut their tiles alike share them."""
+    cohort_of = functools.cache(lambda tiles: tile_cohort(study, tiles))
+    dataset_of = functools.cache(lambda name, tiles, in_folds: build_dataset(study, cohort_of(tiles), name, in_folds))
+    return [
+        (dataset_of(name, model.tiles(study.spec.tiles), model.is_trained_here), model)
+        for name in study.spec.tasks
+        for model in study.spec.models_for(name)
+    ]

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.paper import TEST_SET_COLUMN
 from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, NO_REGION, TaskData, TileCount
 from histoaudit.core.tile_lists import TILE_VARIANTS
@@ -35,9 +35,10 @@ MAX_SLIDES_NAMED = 100
 class Dataset:
     name: str
     task: TaskSpec
+    cohort: TiledCohort
     classes: tuple[str, str]  # positive, negative
     # Every kept tile in the task's scope that some model has not seen, with or without a label, sorted by patient.
-    # Its `fold` is the first that tests its patient.
+    # Its `fold` is the first that tests its patient. Where nothing is trained, all internal patients are in fold 0.
     tiles: pd.DataFrame
     all_labelled: pd.DataFrame  # with those of patients who always train, which must never be scored
     folds: list[Fold]
@@ -62,8 +63,8 @@ class Dataset:
         return internal.assign(stands_for=stands_for)[sample_rank(internal, self.seed) < tiles_per_label]
 
 
-def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
-    task = study.spec.tasks[name]
+def build_dataset(study: Study, cohort: TiledCohort, name: str, in_folds: bool = True) -> Dataset:
+    task, whole_cohort = study.spec.tasks[name], cohort
     study = study.for_task(task)
     paths = set(study.slides["path"])
     cohort = replace(cohort, slides=[slide for slide in cohort.slides if slide.row["path"] in paths])
@@ -105,10 +106,14 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
     if task.region_truth:
         tiles["region"] = _with_blocks(tiles)
     labelled = _labelled(tiles)
-    dealt = _deal(study, cohort, name, classes, labelled[labelled["cohort"] == INTERNAL])
+    internal = labelled[labelled["cohort"] == INTERNAL]
+    with said_of(f"{study.path}, task '{name}'"):
+        _require_both_classes(cohort, classes, internal)
+        dealt = _deal(study, task, internal) if in_folds else Dealt.all_tested(internal["patient"].unique())
     tiles = tiles[~tiles["slide"].isin(dealt.unused_slides)]
     summary = TaskData(
         task=name,
+        models=[],
         tile_counts=[
             TileCount(site=s, label=label, status=status, tiles=n) for (s, label, status), n in sorted(counts.items())
         ],
@@ -120,7 +125,16 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str) -> Dataset:
         training_tiles_per_slide=task.training.tiles_per_slide,
     )
     held_out, missing = _held_out(tiles, dealt.folds), _missing_patients(study, task, labelled)
-    return Dataset(name, task, classes, held_out, _labelled(tiles), dealt.folds, missing, summary, study.spec.seed)
+    return Dataset(
+        name, task, whole_cohort, classes, held_out, _labelled(tiles), dealt.folds, missing, summary, study.spec.seed
+    )
+
+
+def tiles_in_scope(study: Study, slide: TiledSlide, task: TaskSpec) -> pd.DataFrame:
+    """One slide's kept tiles that lie `within` the task's outlines, labelled or not."""
+    regions = None if study.regions is None else study.regions[study.regions["path"] == slide.row["path"]]
+    view = _view(study, slide, regions if regions is not None and len(regions) else None)
+    return pd.DataFrame(_kept_tiles(slide, view, view.labels(task), task))
 
 
 def _loses_its_lesion(view: SlideTiles, task: TaskSpec, kept_labels: np.ndarray) -> bool:
@@ -185,28 +199,26 @@ def _with_blocks(tiles: pd.DataFrame) -> "pd.Series[int]":
     return tiles["region"].where(has_truth, NO_REGION - 1 - blocks)
 
 
-def _deal(study: Study, cohort: TiledCohort, name: str, classes: tuple[str, str], internal: pd.DataFrame) -> Dealt:
-    where = f"{study.path}, task '{name}'"
+def _require_both_classes(cohort: TiledCohort, classes: tuple[str, str], internal: pd.DataFrame) -> None:
     for label, class_name in zip((True, False), classes, strict=True):
         if not (internal["label"] == label).any():
             raise InputError(
-                f"{where}: no usable internal tile is '{class_name}', which leaves one class only, or none. A tile "
+                f"no usable internal tile is '{class_name}', which leaves one class only, or none. A tile "
                 "must lie wholly inside an outline or region, so smaller tiles may help."
                 + describe_exclusions(cohort.excluded),
                 "one_class",
             )
-    task = study.spec.tasks[name]
+
+
+def _deal(study: Study, task: TaskSpec, internal: pd.DataFrame) -> Dealt:
     counts = (
         internal.assign(sequenced=internal["region"] >= 0 if task.region_truth else False)
         .groupby("slide")
         .agg(tiles=("label", "size"), positive_tiles=("label", "sum"), microdissected=("sequenced", "any"))
     )
     slides = study.slides.join(counts, on="slide", how="inner")
-    try:
-        assert task.folds is not None
-        return deal(slides, task.folds, task.label.source == "slides", study.spec.seed)
-    except InputError as error:
-        raise InputError(f"{where}: {error}", error.reason) from None
+    assert task.folds is not None
+    return deal(slides, task.folds, task.label.source == "slides", study.spec.seed)
 
 
 def _label_rows(study: Study, task: TaskSpec) -> pd.DataFrame:

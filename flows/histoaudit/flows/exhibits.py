@@ -7,31 +7,37 @@ import pandas as pd
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.tile_lists import MASK_IMAGES
-from histoaudit.flows.evidence import Audited
+from histoaudit.flows.dataset import Dataset
+from histoaudit.flows.evidence import TileEvidence
 from histoaudit.flows.session import current_session
-from histoaudit.flows.tiling_step import TiledCohort
 from histoaudit.report.figures import Exhibits, SlideExhibit, TileExhibit
 
 SLIDES_SHOWN = 4
 TILES_SHOWN_PER_CLASS = 4
 
 
-def exhibits_for(audited: Audited, cohort: TiledCohort) -> Exhibits:
-    return Exhibits(_slides(audited, cohort), _tiles(audited.explained))
+def exhibits_for(evidence: TileEvidence, with_unlabelled: bool = True) -> Exhibits:
+    dataset, scored = evidence.models.dataset, evidence.scored
+    chosen = slides_to_show(dataset)
+    if with_unlabelled:
+        scored = evidence.models.score(dataset.tiles[dataset.tiles["slide"].isin(chosen)])
+    tiles = [] if evidence.explained is None else _tiles(evidence.explained)
+    return Exhibits(slide_exhibits(dataset, chosen, scored), tiles)
 
 
-def _slides(audited: Audited, cohort: TiledCohort) -> list[SlideExhibit]:
+def slides_to_show(dataset: Dataset) -> list[str]:
     """Chosen by their labels alone, so that the choice cannot flatter the model."""
-    dataset = audited.models.dataset
     labels = dataset.labelled[dataset.labelled["cohort"] == INTERNAL].groupby("slide")["label"]
     counts = pd.DataFrame({"positive": labels.sum(), "negative": labels.size() - labels.sum()})
     counts["rarer"] = counts.min(axis=1)
     by_class = [
         counts.sort_values(["rarer", name], ascending=False, kind="stable").index for name in ("positive", "negative")
     ]
-    chosen = list(dict.fromkeys(itertools.chain(*zip(*by_class, strict=True))))[:SLIDES_SHOWN]
-    scored, _ = audited.models.score(dataset.tiles[dataset.tiles["slide"].isin(chosen)])
-    manifests = {slide.row["slide"]: slide.manifest for slide in cohort.slides}
+    return list(dict.fromkeys(itertools.chain(*zip(*by_class, strict=True))))[:SLIDES_SHOWN]
+
+
+def slide_exhibits(dataset: Dataset, chosen: list[str], scored: pd.DataFrame) -> list[SlideExhibit]:
+    manifests = {slide.row["slide"]: slide.manifest for slide in dataset.cohort.slides}
     shown = []
     for name in chosen:
         facts, tiles = manifests[name].summary, scored[scored["slide"] == name]

@@ -1,27 +1,24 @@
-"""The calls that train a task's models and gather the evidence about them."""
+"""The calls that gather the evidence about a model of tiles."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.messages import to_message
 from histoaudit.core.model_card import ModelCard
 from histoaudit.core.nuclei import FeatureSource
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.results import EXTERNAL_FOLD, MaskingForm
-from histoaudit.core.stages import Outcome
+from histoaudit.core.stages import Manifest, Outcome
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, put_tile_list
 from histoaudit.flows.calls import fan_out, fan_out_tolerating
 from histoaudit.flows.dataset import Dataset
 from histoaudit.flows.masks import mask_request
-from histoaudit.flows.plan import Plan
 from histoaudit.flows.session import current_session
-from histoaudit.v1 import training_pb2
 from histoaudit.v1.attribution_pb2 import ExplainTilesRequest
 from histoaudit.v1.inference_pb2 import (
     MASKING_FORM_PAPER,
@@ -69,25 +66,34 @@ def with_masks(tiles: pd.DataFrame, recipe: TileRecipe, source: FeatureSource) -
 
 @dataclass(frozen=True)
 class FoldModels:
-    """One network's models for one task. Each tile is scored by the model that never saw its patient."""
+    """One model for one task. Each tile is scored by the fold model that never saw its patient."""
 
     dataset: Dataset
     name: str
-    recipe: TileRecipe
-    trained: list[Outcome]
+    keys: list[str]  # each fold's manifest
+    unscored: list[str] = field(default_factory=list)  # tables of the images that a closed product has yet to score
+
+    @property
+    def recipe(self) -> TileRecipe:
+        return self.dataset.cohort.recipe
+
+    @property
+    def objects(self) -> list[dict[str, str]]:
+        return [current_session().store.get_json(key, Manifest).objects for key in self.keys]
 
     @property
     def cards(self) -> list[ModelCard]:
-        return [current_session().store.get_json(each.manifest.objects["card"], ModelCard) for each in self.trained]
+        """Of a network trained here."""
+        return [current_session().store.get_json(each["card"], ModelCard) for each in self.objects]
 
-    def score(self, tiles: pd.DataFrame) -> tuple[pd.DataFrame, list[Outcome]]:
+    def score(self, tiles: pd.DataFrame) -> pd.DataFrame:
         parts, outcomes = self._each_shard(
             "Scoring tiles",
             tiles,
             ["patient", "slide"],
             lambda models, key: ScoreTilesRequest(models=models, tiles=key),
         )
-        return _beside(parts, gather(outcomes, "tiles", "scores")[["score"]]), outcomes
+        return _beside(parts, gather(outcomes, "tiles", "scores")[["score"]])
 
     def score_regions(self, tiles: pd.DataFrame) -> pd.Series:
         parts, outcomes = self._each_shard(
@@ -150,41 +156,9 @@ class FoldModels:
         parts, requests = list(shards(tiles)), []
         for part in parts:
             fold = part["fold"].iloc[0]
-            models = self.trained if fold == EXTERNAL_FOLD else [self.trained[fold]]
+            models = self.keys if fold == EXTERNAL_FOLD else [self.keys[fold]]
             key = put_tile_list(current_session().store, part, self.recipe, columns, types)
-            requests.append(request([model.key for model in models], key))
-        return parts, fan_out(step, requests)
-
-
-def train_all(plan: Plan, datasets: Sequence[Dataset], recipe: TileRecipe) -> dict[str, list[FoldModels]]:
-    """Every fold of every model and task goes out at once. Returns each task's models."""
-    store, spec = current_session().store, plan.spec
-    requests = []
-    for dataset in datasets:
-        by_slide = dataset.task.training.select == "slide_auroc"
-        lists = [
-            (
-                put_tile_list(store, dataset.of(fold.training), recipe, ["label"]),
-                put_tile_list(store, dataset.of(fold.validation), recipe, ["label"] + ["slide"] * by_slide),
-            )
-            for fold in dataset.folds
-        ]
-        requests += [
-            training_pb2.TrainModelRequest(
-                architecture=model.name,
-                initial_weights=plan.initial_weights[model.name],
-                training_tiles=training,
-                validation_tiles=validation,
-                recipe=to_message(dataset.task.training.recipe(model.name), training_pb2.TrainingRecipe),
-                seed=int(np.random.SeedSequence([spec.seed, fold]).generate_state(1)[0]),
-            )
-            for model in spec.models
-            for fold, (training, validation) in enumerate(lists)
-        ]
-    trained = iter(fan_out("Training folds", requests))
-    return {
-        dataset.name: [
-            FoldModels(dataset, model.name, recipe, [next(trained) for _ in dataset.folds]) for model in spec.models
-        ]
-        for dataset in datasets
-    }
+            requests.append(request(models, key))
+        outcomes = fan_out(step, requests)
+        self.unscored.extend(filter(None, (each.manifest.objects.get("unscored") for each in outcomes)))
+        return parts, outcomes

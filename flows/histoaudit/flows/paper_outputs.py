@@ -15,7 +15,7 @@ from histoaudit.flows.exhibits import tile_exhibits
 from histoaudit.flows.model_steps import with_masks
 from histoaudit.flows.paper_step import Reproduced
 from histoaudit.flows.session import current_session
-from histoaudit.flows.tiling_step import TiledCohort, TiledSlide
+from histoaudit.flows.tiling_step import TiledSlide
 from histoaudit.report import review
 from histoaudit.report.display_items import DisplayItem
 from histoaudit.report.paper_figures import SlideMap
@@ -29,10 +29,10 @@ EXTENSIONS = {"jpeg": "jpg", "png": "png"}
 
 
 def paper_outputs(
-    result: StudyResult, study: Study, cohort: TiledCohort, reproduced: Sequence[Reproduced]
+    result: StudyResult, study: Study, reproduced: Sequence[Reproduced]
 ) -> tuple[list[DisplayItem], dict[str, bytes]]:
     """What the report shows, and the files by their paths."""
-    items = display_items(result, [_exhibits(study, cohort, each) for each in reproduced])
+    items = display_items(result, [_exhibits(study, each) for each in reproduced])
     files = {name: data for item in items for name, data in item.files().items()}
     for each, suffix in zip(reproduced, suffixes(result.paper), strict=True):
         files |= _for_review(each, each.task.claim.role + suffix)
@@ -74,12 +74,12 @@ def _for_review(reproduced: Reproduced, stem: str) -> dict[str, bytes]:
     return files
 
 
-def _exhibits(study: Study, cohort: TiledCohort, reproduced: Reproduced) -> PaperExhibits:
+def _exhibits(study: Study, reproduced: Reproduced) -> PaperExhibits:
     models, tiles = reproduced.featured, _featured_tiles(reproduced)
     surest = review.most_confident(tiles[tiles["cohort"] == INTERNAL], TILES_SHOWN_PER_CLASS)
     masked = with_masks(surest.sort_index(), models.recipe, reproduced.masks)
     explained = surest.sort_index() if masked is None else masked
-    slides = {slide.row["slide"]: slide for slide in cohort.slides}
+    slides = {slide.row["slide"]: slide for slide in models.dataset.cohort.slides}
     return PaperExhibits(
         [_slide_map(study, slides[name], reproduced, tiles) for name in _slides_to_show(tiles)],
         tile_exhibits(explained.join(models.explain(explained)).loc[surest.index]),
@@ -103,7 +103,7 @@ def _slides_to_show(tiles: pd.DataFrame) -> list[str]:
 
 def _slide_map(study: Study, slide: TiledSlide, reproduced: Reproduced, labelled: pd.DataFrame) -> SlideMap:
     models, facts, name = reproduced.featured, slide.manifest.summary, slide.row["slide"]
-    tiles, _ = models.score(models.dataset.tiles[models.dataset.tiles["slide"] == name])
+    tiles = models.score(models.dataset.tiles[models.dataset.tiles["slide"] == name])
     tiles["score"] = labelled["score"].reindex(tiles.index).fillna(tiles["score"])  # the median over repeated tests
     regions = pd.DataFrame(columns=["x", "y", "width", "height", "truth", "score"])
     if "region" in tiles and study.regions is not None:

@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.messages import to_message
-from histoaudit.core.nuclei import Expectation, FeatureSource, type_number
+from histoaudit.core.nuclei import FeatureSource, type_number
 from histoaudit.core.paper import MODEL_COLUMN, ONE_PASS_COLUMN, TEST_SET_COLUMN, PaperClaim, PaperTask
 from histoaudit.core.results import INTERNAL, masking_column
 from histoaudit.core.tables import put_table
 from histoaudit.flows.calls import fan_out
 from histoaudit.flows.dataset import Dataset
-from histoaudit.flows.evidence import Audited
+from histoaudit.flows.evidence import TileEvidence
 from histoaudit.flows.model_steps import FoldModels
+from histoaudit.flows.network_step import AuditedNetwork
 from histoaudit.flows.session import current_session
 from histoaudit.study.cohort import users_column
 from histoaudit.study.folds import Fold
@@ -32,8 +33,9 @@ class Reproduced:
     tiles: pd.DataFrame  # the labelled ones, with a column of scores for each model
 
 
-def reproduce_task(study: Study, expectation: Expectation, audited: list[Audited]) -> Reproduced:
-    store, dataset, audit = current_session().store, audited[0].models.dataset, audited[0].audit
+def reproduce_task(study: Study, networks: list[AuditedNetwork]) -> Reproduced:
+    store, dataset, audit = current_session().store, networks[0].dataset, networks[0].audit
+    audited = [each.evidence for each in networks]
     scores = {name: column for each in audited for name, column in _scores(each.models).items()}
     tiles = dataset.labelled.assign(**scores)
     claim = PaperClaim(
@@ -47,19 +49,21 @@ def reproduce_task(study: Study, expectation: Expectation, audited: list[Audited
         claim=to_message(claim, statistics_pb2.PaperClaim),
         scores=put_table(store, tiles[["patient", "slide", "x", "y", "cohort", "label", *extra, *scores]], "scores"),
     )
-    if masked := [table for each in audited for table in _masked_scores(each, expectation)]:
+    if masked := [table for each in audited for table in _masked_scores(each)]:
         request.masking = put_table(store, pd.concat(masked), "scores")
     if dataset.task.subtypes:
         request.subtypes = put_table(store, _subtypes(study, dataset), "subtypes")
     (outcome,) = fan_out("Reproducing the paper's statistics", [request])
     featured = max((each.models for each in audited), key=_merit_on_validation)
     task = store.get_json(outcome.manifest.objects["task"], PaperTask)
-    return Reproduced(task.model_copy(update={"featured_model": featured.name}), featured, expectation.source, tiles)
+    return Reproduced(
+        task.model_copy(update={"featured_model": featured.name}), featured, audited[0].expectation.source, tiles
+    )
 
 
 def _scores(models: FoldModels) -> dict[str, pd.Series]:
     labelled = models.dataset.labelled
-    own = _median_over_tests(labelled, models.dataset.folds, lambda tiles: models.score(tiles)[0]["score"])
+    own = _median_over_tests(labelled, models.dataset.folds, lambda tiles: models.score(tiles)["score"])
     scores = {MODEL_COLUMN + models.name: own}
     if models.dataset.task.region_score == "one_pass" and len(sequenced := labelled[labelled["region"] >= 0]):
         whole = _median_over_tests(sequenced, models.dataset.folds, models.score_regions)
@@ -80,9 +84,9 @@ def _merit_on_validation(models: FoldModels) -> tuple[float, ...]:
     return tuple(np.mean([card.selected.merit for card in models.cards], axis=0))
 
 
-def _masked_scores(audited: Audited, expectation: Expectation) -> Iterator[pd.DataFrame]:
-    source = expectation.source
-    for name in expectation.masked_types:
+def _masked_scores(audited: TileEvidence) -> Iterator[pd.DataFrame]:
+    source = audited.expectation.source
+    for name in audited.expectation.masked_types:
         prefix = masking_column("paper", type_number(name, source.types) if name else 0)
         arms = {"score": "unmasked", f"{prefix}masked": "masked", f"{prefix}control_0": "permuted"}
         if arms.keys() <= set(audited.edits.columns):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import shapely
+from pydantic import Field
 
 from histoaudit.core.nuclei import Expectation
 from histoaudit.core.provenance import FilterStep, InputDigest
@@ -16,6 +17,17 @@ from histoaudit.study.outlines import Outlines
 from histoaudit.study.spec import StudySpec
 
 
+class StagedModel(Schema):
+    """What the launcher put in the store for one entry of `models`."""
+
+    initial_weights: str = ""  # of a network to train
+    manifests: dict[str, str] = Field(default_factory=dict)  # of a given model, by task
+    code_sha256: str = ""  # what the services must trust to run it
+    seen_patients: list[str] | None = None  # the study's that it was trained on; None if unknown
+    own_scores: str | None = None  # the table to reproduce
+    inputs: list[InputDigest] = Field(default_factory=list)
+
+
 class Plan(Schema):
     study_path: str
     spec: StudySpec
@@ -23,7 +35,7 @@ class Plan(Schema):
     regions: str | None
     outlines: str
     annotations: list[str]  # also those without an outline
-    initial_weights: dict[str, str]  # by model
+    models: dict[str, StagedModel]  # by name
     expectations: dict[str, Expectation]  # by task
     planted: Mark | None
     filtered: tuple[FilterStep, ...]
@@ -31,7 +43,7 @@ class Plan(Schema):
     notes: tuple[str, ...]
 
 
-def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expectations: dict[str, Expectation]) -> str:
+def put_plan(store: Store, study: Study, models: dict[str, StagedModel], expectations: dict[str, Expectation]) -> str:
     areas = [(path, name, area.wkb) for path, drawn in study.outlines.items() for name, area in drawn.areas.items()]
     plan = Plan(
         study_path=str(study.path),
@@ -40,7 +52,7 @@ def put_plan(store: Store, study: Study, initial_weights: dict[str, str], expect
         regions=None if study.regions is None else put_table(store, study.regions, "regions"),
         outlines=put_table(store, pd.DataFrame(areas, columns=["annotation", "name", "wkb"]), "outlines"),
         annotations=list(study.outlines),
-        initial_weights=initial_weights,
+        models=models,
         expectations=expectations,
         planted=study.planted,
         filtered=study.filtered,

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,7 @@ from histoaudit.flows.session import current_session
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.cohort import locate_slide
 from histoaudit.study.loading import Study
+from histoaudit.study.model_specs import TilesSpec
 from histoaudit.v1 import common_pb2
 from histoaudit.v1.tiling_pb2 import FitStainReferenceRequest, SlideSource, TileSlideRequest
 
@@ -38,6 +40,7 @@ class TiledCohort:
     slides: list[TiledSlide]
     excluded: list[Exclusion]
 
+    @cached_property
     def survey(self) -> pd.DataFrame:
         """Each slide's fingerprint and measured properties, and its site if its patient's barcode has one."""
         rows = []
@@ -54,8 +57,8 @@ class TiledCohort:
         return table if table[f"{MEASURED_COLUMN}site"].any() else table.drop(columns=f"{MEASURED_COLUMN}site")
 
 
-def tile_cohort(study: Study) -> TiledCohort:
-    recipe = _recipe(study)
+def tile_cohort(study: Study, tiles: TilesSpec) -> TiledCohort:
+    recipe = _recipe(study, tiles)
     rows = study.slides.to_dict("records")
     message = to_message(recipe, common_pb2.TileRecipe)
     requests = [
@@ -91,8 +94,7 @@ def describe_exclusions(excluded: list[Exclusion]) -> str:
     return "".join(f"\n  {each.slide}: {each.reason}" for each in excluded[:MAX_EXCLUSIONS_SHOWN])
 
 
-def _recipe(study: Study) -> TileRecipe:
-    tiles = study.spec.tiles
+def _recipe(study: Study, tiles: TilesSpec) -> TileRecipe:
     fields = tiles.model_dump(exclude={"reference"})
     if tiles.reference:
         path = locate_slide(tiles.reference, study.path)

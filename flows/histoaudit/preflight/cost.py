@@ -8,9 +8,12 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.preflight import Cost
-from histoaudit.core.recipes import Architecture
+from histoaudit.core.recipes import TileShape
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.settings import Settings
+from histoaudit.core.store import Store
+from histoaudit.flows.plan import StagedModel
+from histoaudit.study.model_specs import GivenSpec, ModelSpec, NetworkSpec
 from histoaudit.study.spec import StudySpec, TaskSpec
 
 # Measured on H&E tissue; the seconds are those of one core.
@@ -19,40 +22,54 @@ TILING_S_PER_MEGAPIXEL, EDITING_S_PER_MEGAPIXEL = 0.04, 0.8
 START_S, SLIDE_S = 20, 0.1
 WEIGHTS_BYTES = {"resnet18": 45e6, "resnet34": 85e6, "resnet50": 94e6, "shufflenet_v2": 5e6}
 # In passes of one tile through a network.
-TRAINING_PASSES, SALIENCY_PASSES, NUISANCE_PASSES = 4.5, 2 * 2.5, 3
+TRAINING_PASSES, SALIENCY_PASSES, OCCLUSION_PASSES, NUISANCE_PASSES = 4.5, 2 * 2.5, 50, 3
 TIMED_PIXELS = 1 << 18
 
 
 @dataclass(frozen=True)
 class Speed:
     device: str
-    seconds_per_tile: Mapping[Architecture, float]
+    seconds_per_tile: Mapping[str, float]  # by model; a closed product has none
 
 
 def cost_of(
-    spec: StudySpec, tiles: float, slides: int, units_by_task: Mapping[str, pd.DataFrame], settings: Settings
+    spec: StudySpec,
+    tiles: float,
+    slides: int,
+    units_by_task: Mapping[str, pd.DataFrame],
+    speed: Speed | None,
+    threads: int,
 ) -> Cost:
-    megapixels = spec.tiles.size_px**2 / 1e6
-    disk_bytes = tiles * megapixels * 1e6 * BYTES_PER_PIXEL[spec.tiles.encoding]
-    pixel_s, speed = tiles * megapixels * TILING_S_PER_MEGAPIXEL + slides * SLIDE_S, _time_networks(spec, settings)
-    network_s = 0.0
+    """`tiles` and the units are counted at the study's own tile size and resolution."""
+    recipes = {model.tiles(spec.tiles) for model in spec.models}
+    megapixels = {each: tiles * _times_as_many(each, spec.tiles) * each.size_px**2 / 1e6 for each in recipes}
+    disk_bytes = sum(count * 1e6 * BYTES_PER_PIXEL[each.encoding] for each, count in megapixels.items())
+    pixel_s, network_s = sum(megapixels.values()) * TILING_S_PER_MEGAPIXEL + len(recipes) * slides * SLIDE_S, 0.0
     for name, units in units_by_task.items():
         task = spec.tasks[name]
         assert task.folds is not None
-        folds = len(task.folds.columns) if len(task.folds.columns) > 1 else task.folds.count
-        for model in spec.models:
-            passes, edited = _passes(spec, task, units, folds, task.training.recipe(model.name).epochs)
-            disk_bytes += folds * WEIGHTS_BYTES[model.name]
-            pixel_s += edited * megapixels * EDITING_S_PER_MEGAPIXEL
-            network_s += passes * speed.seconds_per_tile[model.name] if speed else 0
-    seconds = round(START_S + pixel_s / settings.threads + network_s) if speed else None
-    return Cost(tiles=round(tiles), disk_bytes=round(disk_bytes), seconds=seconds, device=speed.device if speed else "")
+        for model in spec.models_for(name):
+            own = model.tiles(spec.tiles)
+            folds = len(task.folds.columns) if len(task.folds.columns) > 1 else task.folds.count
+            counted = units.assign(tiles=units["tiles"] * _times_as_many(own, spec.tiles))
+            passes, edited = _passes(spec, task, counted, folds if model.is_trained_here else 1, model)
+            disk_bytes += folds * WEIGHTS_BYTES[model.name] if isinstance(model, NetworkSpec) else 0
+            pixel_s += edited * own.size_px**2 / 1e6 * EDITING_S_PER_MEGAPIXEL
+            network_s += passes * speed.seconds_per_tile.get(model.name, 0) if speed else 0
+    seconds = round(START_S + pixel_s / threads + network_s) if speed else None
+    count = sum(tiles * _times_as_many(each, spec.tiles) for each in recipes)
+    return Cost(tiles=round(count), disk_bytes=round(disk_bytes), seconds=seconds, device=speed.device if speed else "")
 
 
-def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, epochs: int) -> tuple[float, float]:
+def _times_as_many(own: TileShape, study: TileShape) -> float:
+    return (study.size_px * study.mpp / (own.size_px * own.mpp)) ** 2
+
+
+def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, model: ModelSpec) -> tuple[float, float]:
     """For one network: its passes of a tile, and the tiles that are edited."""
     internal, sampling = units[units["cohort"] == INTERNAL], spec.sampling
     by_slide, by_patient = (internal.groupby([each, "label"])["tiles"].sum() for each in ("slide", "patient"))
+    epochs = task.training.recipe(model.name).epochs if isinstance(model, NetworkSpec) else 0
     not_tested = by_slide.clip(upper=task.training.tiles_per_slide or np.inf).sum() * (1 - 1 / folds)
     training = folds * epochs * not_tested * (0.8 * TRAINING_PASSES + 0.2)  # a fifth of them validate
     scoring = by_slide.sum() + folds * units["tiles"][units["cohort"] != INTERNAL].sum()
@@ -60,33 +77,50 @@ def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, ep
         by_patient.clip(upper=most).sum() for most in (sampling.masking_tiles, sampling.saliency_tiles)
     )
     maskings = bool(task.relies_on) * (1 + bool(spec.nuclei.model or spec.nuclei.column) + len(spec.nuclei.mask))
-    evidence = edited * (NUISANCE_PASSES + maskings * (3 + sampling.control_draws)) + explained * SALIENCY_PASSES
+    by_occlusion = isinstance(model, GivenSpec) and not model.layer
+    saliency = (
+        by_patient.clip(upper=sampling.occlusion_tiles).sum() * OCCLUSION_PASSES
+        if by_occlusion
+        else explained * SALIENCY_PASSES
+    )
+    evidence = edited * (NUISANCE_PASSES + maskings * (3 + sampling.control_draws)) + saliency
     return float(training + scoring + evidence), float(edited)
 
 
-def _time_networks(spec: StudySpec, settings: Settings) -> Speed | None:
+def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedModel], settings: Settings) -> Speed | None:
     try:
         import torch
 
+        from histoaudit.models.checkpoints import read_model
         from histoaudit.models.device import on_device
-        from histoaudit.models.networks import Scorer, as_input, new_network
+        from histoaudit.models.given_scorer import probe_tiles
+        from histoaudit.models.networks import Scorer, TileScorer, new_network
     except ModuleNotFoundError:
         return None
 
-    def timed(architecture: Architecture, device: "torch.device") -> float:
-        scorer, side = Scorer(new_network(architecture, None, torch.Generator()), device), spec.tiles.size_px
-        batch = np.zeros(
-            (max(1, TIMED_PIXELS * (32 if device.type == "cuda" else 1) // side**2), side, side, 3), np.uint8
-        )
+    def scorer_of(model: ModelSpec, device: "torch.device") -> "TileScorer | None":
+        if isinstance(model, NetworkSpec):
+            return Scorer(new_network(model.name, None, torch.Generator()), device)
+        if model.closed or not (found := staged.get(model.name)):
+            return None
+        return read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
+
+    @torch.inference_mode()
+    def timed(scorer: "TileScorer", side: int, device: "torch.device") -> float:
+        count = max(1, TIMED_PIXELS * (32 if device.type == "cuda" else 1) // side**2)
+        batch = probe_tiles(side)[:1].repeat(count, axis=0)
         seconds = []
         for _ in range(3):
             started = time.perf_counter()
-            scorer(as_input(batch, device)).cpu()
+            scorer.score(batch).cpu()
             seconds.append(time.perf_counter() - started)
         return min(seconds) / len(batch)
 
     def measure(device: "torch.device") -> Speed:
         name = "the GPU" if device.type == "cuda" else f"{settings.threads} core{'s' * (settings.threads > 1)}"
-        return Speed(name, {model.name: timed(model.name, device) for model in spec.models})
+        scorers = ((model, scorer_of(model, device)) for model in spec.models)
+        return Speed(
+            name, {model.name: timed(each, model.tiles(spec.tiles).size_px, device) for model, each in scorers if each}
+        )
 
     return on_device(settings.device, settings.threads, measure)

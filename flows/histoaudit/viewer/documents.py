@@ -8,13 +8,16 @@ import shapely
 from scipy.special import expit
 from shapely.geometry.base import BaseGeometry
 
+from histoaudit.core.atlas import AuditPlaces
 from histoaudit.core.nuclei import type_colour
 from histoaudit.core.results import KEPT, Audit
+from histoaudit.core.study_result import Predictor
 from histoaudit.imaging.codec import decode
 from histoaudit.imaging.pyramid import PIECE_PX
 from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB, UNSURE_RGB, TileExhibit
 from histoaudit.report.page import QUESTIONS, STATUSES, VERDICTS
 from histoaudit.report.summary import in_plain_words
+from histoaudit.study.aggregation import slide_scores
 from histoaudit.study.cohort import REGION_COLUMNS, USERS_COLUMN, users_column
 from histoaudit.viewer.exports import nuclei_file
 from histoaudit.viewer.finished_run import FinishedRun, RunSlide
@@ -34,19 +37,21 @@ def run_document(run: FinishedRun) -> Document:
     return {
         "notices": notices,
         "colours": [NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB],
-        "audits": [_audit(audit, run.study.spec.tasks[audit.task].within) for audit in result.audits],
+        "audits": [_audit(*each) for each in zip(result.audits, result.predictors, run.atlas.audits, strict=True)],
         "slides": run.slides[["slide", "patient", "cohort"]].to_dict("records"),
         "excluded": len(result.excluded_slides),
-        "normalised": result.tiles.stain != "none",
     }
 
 
-def _audit(audit: Audit, within: str | None) -> Document:
+def _audit(audit: Audit, predictor: Predictor, places: AuditPlaces) -> Document:
     return {
         **audit.model_dump(include={"task", "model", "positive", "negative", "verdict", "reason", "patients"}),
         "word": VERDICTS[audit.verdict],
         "meaning": in_plain_words(audit),
-        "within": within,
+        **predictor.model_dump(include={"within", "saliency", "trained_here"}),
+        "normalised": predictor.tiles.stain != "none",
+        "tiling": places.tiling,
+        "threshold": _probabilities(np.array([audit.threshold or 0.0]))[0],
         "auroc": str(audit.auroc or ""),
         "checks": [
             {"question": QUESTIONS[check.kind], **check.model_dump(include={"subject", "outcome", "detail"})}
@@ -59,14 +64,16 @@ def summaries_document(run: FinishedRun, audit_number: int) -> list[Document]:
     """For each slide, over the tiles that the audit scored. Where it scored none, `untested` says why."""
     task = run.result.audits[audit_number].task
     in_task = set(run.study.for_task(run.study.spec.tasks[task]).slides["slide"])
-    always_seen = set.intersection(*(set(fold.seen) for fold in run.atlas.folds[task]))
+    always_seen = set.intersection(*(set(fold.seen) for fold in run.atlas.audits[audit_number].folds))
     tiles = run.scores(audit_number)
     label = tiles["label"].astype(float)
     slides = (
-        tiles.assign(label=label, wrong=(tiles["score"] >= 0) != label)
+        tiles.assign(label=label, wrong=(tiles["score"] >= (run.result.audits[audit_number].threshold or 0)) != label)
         .groupby("slide")
-        .agg(score=("score", "median"), positive_share=("label", "mean"), wrong_share=("wrong", "mean"))
+        .agg(positive_share=("label", "mean"), wrong_share=("wrong", "mean"))
     )
+    pooled = slide_scores(tiles.assign(patient=""), how=run.result.predictors[audit_number].aggregate)
+    slides = slides.join(pooled.set_index("slide")["score"])
     by_name = slides.assign(probability=expit(slides["score"])).drop(columns="score").to_dict("index")
 
     def summary(slide: str, patient: str) -> Document:
@@ -116,6 +123,7 @@ def layers_document(layers: Layers) -> Document:
         "batches": [batch.tolist() for batch in layers.batches],
         "models": len(layers.scorers.folds),
         "saw_patient": layers.scorers.saw_patient,
+        "no_model": layers.why_no_model,
         "region_column": users_column(named_by or "").removeprefix(USERS_COLUMN),
         "heatmap_file": layers.heatmap_file,
         "nuclei": {

@@ -36,7 +36,7 @@ def _tiles(layers: Layers) -> Iterator[Feature]:
 
 def _tile(layers: Layers, tile: int, score: float) -> Feature:
     audit, label = layers.audit, int(layers.labels[tile])
-    name, colour = (audit.positive, POSITIVE_RGB) if score >= 0 else (audit.negative, NEGATIVE_RGB)
+    name, colour = (audit.positive, POSITIVE_RGB) if score >= layers.threshold_logit else (audit.negative, NEGATIVE_RGB)
     name += f" (outside {layers.task.within})" * (label == OUT_OF_SCOPE)
     name += " (seen in training)" * layers.scorers.saw_patient
     measurements = {"probability": float(expit(score)), "logit": float(score)}

@@ -90,17 +90,22 @@ class RunSlide:
 class FinishedRun:
     """Slides and audits are known by their numbers."""
 
-    def __init__(self, store: Store, atlas: Atlas) -> None:
+    def __init__(
+        self, store: Store, atlas: Atlas, trusted_code: tuple[str, ...] = (), trust_own_code: bool = False
+    ) -> None:
         self.store, self.atlas = store, atlas
         self.plan = store.get_json(atlas.plan, Plan)
+        own_code = [model.code_sha256 for model in self.plan.models.values() if model.code_sha256 and trust_own_code]
+        self.trusted_code = (*trusted_code, *own_code)
         self.study = study_of(store, self.plan)
         self.result = store.get_json(atlas.audit, StudyResult)
-        unusable = {each.slide for each in self.result.excluded_slides}
+        tiled = {name for tiling in atlas.tilings for name in tiling}
+        unusable = {each.slide for each in self.result.excluded_slides if len(atlas.tilings) == 1}
         names = self.study.slides["slide"]
-        self.slides = self.study.slides[names.isin(atlas.tilings) & ~names.isin(unusable)].reset_index(drop=True)
+        self.slides = self.study.slides[names.isin(tiled) & ~names.isin(unusable)].reset_index(drop=True)
         self.slide_stems = distinct_names(Path(path).stem for path in self.slides["path"])
         self.audit_stems = distinct_names((f"{a.task}.{a.model}" for a in self.result.audits), MAX_AUDIT_NAME_BYTES)
-        self.slide: Callable[[int], RunSlide] = lru_cache(SLIDES_KEPT_OPEN)(self._slide)
+        self._tiled: Callable[[int, int], RunSlide] = lru_cache(SLIDES_KEPT_OPEN)(self._slide)
         self.scores: Callable[[int], pd.DataFrame] = lru_cache(2)(self._scores)
 
     @cached_property
@@ -113,9 +118,20 @@ class FinishedRun:
         audit, table = self.result.audits[audit_number], self._all_scores
         return table[(table["task"] == audit.task) & (table["model"] == audit.model)]
 
-    def _slide(self, number: int) -> RunSlide:
+    def slide(self, audit_number: int, number: int) -> RunSlide:
+        """Cut into the tiles of that audit's model."""
+        return self._tiled(self.atlas.audits[audit_number].tiling, number)
+
+    def has_tiles(self, audit_number: int, number: int) -> bool:
+        return self.slides["slide"][number] in self.atlas.tilings[self.atlas.audits[audit_number].tiling]
+
+    def _slide(self, tiling_number: int, number: int) -> RunSlide:
         row, regions = self.slides.iloc[number].to_dict(), self.study.regions
-        tiling = read_manifest(self.store, self.atlas.tilings[row["slide"]], "tiling")
+        if (key := self.atlas.tilings[tiling_number].get(row["slide"])) is None:
+            raise SlideError(
+                f"{row['slide']}: could not be cut into this model's tiles. The report says why.", "no_tiles"
+            )
+        tiling = read_manifest(self.store, key, "tiling")
         grid, side = get_table(self.store, tiling.objects["grid"], "tile_grid"), tiling.summary["side_level0_px"]
         tiles = grid[grid["status"] == KEPT].reset_index(drop=True)
         tiles = tiles.assign(

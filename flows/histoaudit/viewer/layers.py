@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from histoaudit.core.atlas import FoldPatients
 from histoaudit.core.client import Client
+from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import MAX_NUCLEI_MPP
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.stages import Manifest
@@ -24,6 +25,7 @@ from histoaudit.flows.masks import mask_request
 from histoaudit.imaging.codec import decode
 from histoaudit.imaging.nuclei import UNTYPED, Nuclei
 from histoaudit.imaging.shapes import Shapes, outlined
+from histoaudit.study.model_specs import GivenSpec
 from histoaudit.v1 import attribution_pb2
 from histoaudit.v1.inference_pb2 import ScoreTilesRequest
 from histoaudit.viewer.finished_run import FinishedRun
@@ -49,12 +51,14 @@ def scorers_for(patient: str, folds: Sequence[FoldPatients]) -> Scorers:
 class Layers:
     def __init__(self, run: FinishedRun, client: Client, audit_number: int, slide_number: int) -> None:
         self.run, self._client = run, client
-        self.audit, self.slide = run.result.audits[audit_number], run.slide(slide_number)
+        self.audit, self.slide = run.result.audits[audit_number], run.slide(audit_number, slide_number)
+        self.predictor, places = run.result.predictors[audit_number], run.atlas.audits[audit_number]
+        self.threshold_logit = self.audit.threshold or 0.0
         self.task = run.study.spec.tasks[self.audit.task]
         self.source = run.plan.expectations[self.audit.task].source
-        self.scorers = scorers_for(self.slide.row["patient"], run.atlas.folds[self.audit.task])
+        self.scorers = scorers_for(self.slide.row["patient"], places.folds)
         self.labels = self.slide.annotated.labels(self.task)
-        self._models = [run.atlas.models[audit_number][fold] for fold in self.scorers.folds]
+        self._models = [places.models[fold] for fold in self.scorers.folds]
         audited = run.scores(audit_number)
         audited = audited[audited["slide"] == self.slide.row["slide"]]
         # NaN for a tile that the audit did not score.
@@ -64,9 +68,23 @@ class Layers:
         self.heatmap_file = f"{self.slide_stem}.{run.audit_stems[audit_number]}{seen}.geojson"
 
     @cached_property
+    def why_no_model(self) -> str:
+        """A run's folder may come from a stranger, so opening it runs no model's code unasked."""
+        spec = next(model for model in self.run.plan.spec.models if model.name == self.audit.model)
+        if isinstance(spec, GivenSpec) and spec.closed:
+            return "A closed product has no saliency, and scores only for the tiles that were audited."
+        if (code := self.run.plan.models[spec.name].code_sha256) and code not in self.run.trusted_code:
+            return (
+                "This model is code. For its saliency and its other tiles' scores, start the viewer with --trust-code."
+            )
+        return ""
+
+    @cached_property
     def batches(self) -> list[NDArray[np.intp]]:
         """The tiles that are yet to be scored, neighbours together."""
-        size = BATCH_PIXELS // (len(self._models) * self.run.result.tiles.size_px**2)
+        if self.why_no_model:
+            return []
+        size = BATCH_PIXELS // (len(self._models) * self.predictor.tiles.size_px**2)
         size = min(max(size, MIN_BATCH_TILES), MAX_BATCH_TILES)
         in_order = np.concatenate(self._squares(math.isqrt(size)))
         waiting = in_order[np.isnan(self.audited_scores[in_order])]
@@ -78,6 +96,8 @@ class Layers:
 
     def saliency(self, tile: int, positive: bool) -> bytes:
         """By the first of the models."""
+        if self.why_no_model:
+            raise InputError(self.why_no_model, "untrusted_code")
         explained = attribution_pb2.EXPLAINED_CLASS_POSITIVE if positive else attribution_pb2.EXPLAINED_CLASS_NEGATIVE
         request = attribution_pb2.ExplainTilesRequest(
             model=self._models[0], tiles=self._list(np.array([tile])), explained_class=explained
@@ -87,18 +107,18 @@ class Layers:
     @property
     def why_no_nuclei(self) -> str:
         if self.source.drawn is None:
-            return "The tiles are too coarse to find nuclei in." * (self.run.result.tiles.mpp > MAX_NUCLEI_MPP)
+            return "The tiles are too coarse to find nuclei in." * (self.predictor.tiles.mpp > MAX_NUCLEI_MPP)
         return "The study read no such file for this slide." * (self.slide.row["slide"] not in self.source.drawn)
 
     @cached_property
     def blocks(self) -> list[NDArray[np.intp]]:
         """The tiles whose nuclei are found together."""
-        return [] if self.why_no_nuclei else self._squares(max(1, NUCLEI_BLOCK_PX // self.run.result.tiles.size_px))
+        return [] if self.why_no_nuclei else self._squares(max(1, NUCLEI_BLOCK_PX // self.predictor.tiles.size_px))
 
     def nuclei(self, block: int) -> Shapes:
         """As the audit sees them, tile by tile: a nucleus on a tile's edge is cut in two."""
         tiles = self.slide.tiles.iloc[self.blocks[block]]
-        index = self._index(mask_request(self.run.store, tiles, self.run.result.tiles, self.source))
+        index = self._index(mask_request(self.run.store, tiles, self.predictor.tiles, self.source))
         masks, type_maps = (PackedImages(self.run.store, index, name) for name in ("mask", "types"))
         parts = []
         for row, (x, y, side) in enumerate(tiles[["x", "y", "side_level0_px"]].to_numpy().tolist()):
@@ -113,7 +133,7 @@ class Layers:
         return [np.asarray(rows) for rows in tiles.groupby([tiles["y"] // span, tiles["x"] // span]).indices.values()]
 
     def _list(self, tiles: NDArray[np.intp], columns: Sequence[str] = ()) -> str:
-        return put_tile_list(self.run.store, self.slide.tiles.iloc[tiles], self.run.result.tiles, columns)
+        return put_tile_list(self.run.store, self.slide.tiles.iloc[tiles], self.predictor.tiles, columns)
 
     def _index(self, request: Any) -> pd.DataFrame:
         return get_table(self.run.store, self._call(request).objects["index"], "image_index")

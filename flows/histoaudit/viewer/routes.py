@@ -32,12 +32,12 @@ FEATURES_PER_SEND = 256
 
 
 def build_app(run: FinishedRun, client: Client, token: str) -> ASGIApp:
-    serve, slide, layers = Endpoints(run, client), "/slides/{slide:int}", "/audits/{audit:int}/slides/{slide:int}"
+    serve, layers = Endpoints(run, client), "/audits/{audit:int}/slides/{slide:int}"
     routes = [
         Route("/run", serve.run),
         Route("/audits/{audit:int}", serve.summaries),
-        Route(slide, serve.slide),
-        Route(slide + "/image/{halvings:int}/{column:int}/{row:int}", serve.piece),
+        Route(layers + "/slide", serve.slide),
+        Route(layers + "/slide/image/{halvings:int}/{column:int}/{row:int}", serve.piece),
         Route(layers, serve.layers),
         Route(layers + "/batches/{batch:int}", _one_at_a_time(serve.batch)),
         Route(layers + "/tiles/{tile:int}/saliency/{positive:int}", _one_at_a_time(serve.saliency)),
@@ -98,7 +98,8 @@ class Endpoints:
         return _download(exports.nuclei_geojson(layers))
 
     def _slide(self, request: Request) -> RunSlide:
-        return self._run.slide(_number(request, "slide", self._run.slides))
+        audit = _number(request, "audit", self._run.result.audits)
+        return self._run.slide(audit, _number(request, "slide", self._run.slides))
 
     def _layers(self, request: Request) -> Layers:
         audit = _number(request, "audit", self._run.result.audits)

@@ -47,7 +47,7 @@ class AttributionServiceServicer:
     """
 
     def ExplainTiles(self, request, context):
-        """Makes Guided Grad-CAM maps, scaled to 0..1.
+        """Makes saliency maps, scaled to 0..1: by Guided Grad-CAM or, for a given model with no layer named, by occlusion.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

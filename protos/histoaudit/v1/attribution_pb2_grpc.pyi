@@ -34,7 +34,7 @@ class AttributionServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AttributionServiceAsyncStub: ...
     ExplainTiles: _grpc.UnaryStreamMultiCallable[_attribution_pb2.ExplainTilesRequest, _attribution_pb2.ExplainTilesResponse]
-    """Makes Guided Grad-CAM maps, scaled to 0..1."""
+    """Makes saliency maps, scaled to 0..1: by Guided Grad-CAM or, for a given model with no layer named, by occlusion."""
 
 @_typing.type_check_only
 class AttributionServiceAsyncStub(AttributionServiceStub):
@@ -42,7 +42,7 @@ class AttributionServiceAsyncStub(AttributionServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ExplainTiles: _aio.UnaryStreamMultiCallable[_attribution_pb2.ExplainTilesRequest, _attribution_pb2.ExplainTilesResponse]  # type: ignore[assignment]
-    """Makes Guided Grad-CAM maps, scaled to 0..1."""
+    """Makes saliency maps, scaled to 0..1: by Guided Grad-CAM or, for a given model with no layer named, by occlusion."""
 
 class AttributionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Shows which pixels a model's call rests on."""
@@ -53,6 +53,6 @@ class AttributionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _attribution_pb2.ExplainTilesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_attribution_pb2.ExplainTilesResponse], _abc.AsyncIterator[_attribution_pb2.ExplainTilesResponse]]:
-        """Makes Guided Grad-CAM maps, scaled to 0..1."""
+        """Makes saliency maps, scaled to 0..1: by Guided Grad-CAM or, for a given model with no layer named, by occlusion."""
 
 def add_AttributionServiceServicer_to_server(servicer: AttributionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

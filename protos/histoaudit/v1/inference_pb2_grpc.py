@@ -26,7 +26,10 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Scores tiles with trained models. A score is a logit; higher means the positive class.
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
     """
 
     def __init__(self, channel):
@@ -58,7 +61,10 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Scores tiles with trained models. A score is a logit; higher means the positive class.
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
     """
 
     def ScoreTiles(self, request, context):
@@ -121,7 +127,10 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Scores tiles with trained models. A score is a logit; higher means the positive class.
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
     """
 
     @staticmethod

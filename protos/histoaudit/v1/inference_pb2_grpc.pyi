@@ -27,7 +27,11 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Scores tiles with trained models. A score is a logit; higher means the positive class."""
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -44,7 +48,11 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Scores tiles with trained models. A score is a logit; higher means the positive class."""
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ScoreTiles: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreTilesRequest, _inference_pb2.ScoreTilesResponse]  # type: ignore[assignment]
@@ -57,7 +65,11 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Scores tiles with trained models. A score is a logit; higher means the positive class."""
+    """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
+
+    A closed product's score is NaN for an image that it has not scored yet. The output then also has the object
+    "unscored", which names and locates those images.
+    """
 
     @_abc_1.abstractmethod
     def ScoreTiles(

@@ -93,7 +93,7 @@ class Claim(_message.Message):
     region_truth_is_independent: _builtins.bool
     """True if the labels were made without that truth, so that it can show the model's mechanism."""
     aggregate: _builtins.str
-    """How tiles' scores become a slide's and a patient's: "median", "mean" or "max"."""
+    """How tiles' scores become a slide's and a patient's: "median", "mean", "mean_probability" or "max"."""
     threshold: _builtins.float
     """The score from which a call is positive. Unset means no sensitivity or specificity."""
     @_builtins.property
@@ -223,7 +223,7 @@ class AuditModelRequest(_message.Message):
     edits: _builtins.str
     """Key of the table of scores of edited tiles. Empty if there are no pixels."""
     explained_tiles: _builtins.str
-    """Key of a tile list with "saliency", "random_saliency" and "types" images. Empty if there is none."""
+    """Key of a tile list with "saliency" and "types" images, and perhaps "random_saliency". Empty if there is none."""
     slides: _builtins.str
     """Key of the table of slides' fingerprints and measured properties. Empty if there is none."""
     trained_on_patients: _builtins.int
@@ -294,6 +294,100 @@ class AuditModelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___AuditModelResponse: _TypeAlias = AuditModelResponse  # noqa: Y015
+
+@_typing.final
+class Contender(_message.Message):
+    """One model's scores."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    AGGREGATE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Name of the model."""
+    scores: _builtins.str
+    """Key of the table of its labelled scores, as for AuditModel."""
+    aggregate: _builtins.str
+    """As in its Claim."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        scores: _builtins.str = ...,
+        aggregate: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aggregate", b"aggregate", "model", b"model", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Contender: _TypeAlias = Contender  # noqa: Y015
+
+@_typing.final
+class CompareModelsRequest(_message.Message):
+    """The models of one task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    CONTENDERS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    task: _builtins.str
+    """Name of the task."""
+    @_builtins.property
+    def contenders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Contender]:
+        """From 2 to 50 models."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        task: _builtins.str = ...,
+        contenders: _abc.Iterable[Global___Contender] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contenders", b"contenders", "task", b"task", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareModelsRequest: _TypeAlias = CompareModelsRequest  # noqa: Y015
+
+@_typing.final
+class CompareModelsResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "comparison": one entry of "comparisons" in audit.json."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___CompareModelsResponse: _TypeAlias = CompareModelsResponse  # noqa: Y015
 
 @_typing.final
 class PaperClaim(_message.Message):

@@ -40,6 +40,11 @@ class StatisticsServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.FromString,
                 _registered_method=True)
+        self.CompareModels = channel.unary_stream(
+                '/histoaudit.v1.StatisticsService/CompareModels',
+                request_serializer=histoaudit_dot_v1_dot_statistics__pb2.CompareModelsRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_statistics__pb2.CompareModelsResponse.FromString,
+                _registered_method=True)
         self.ReproducePaper = channel.unary_stream(
                 '/histoaudit.v1.StatisticsService/ReproducePaper',
                 request_serializer=histoaudit_dot_v1_dot_statistics__pb2.ReproducePaperRequest.SerializeToString,
@@ -53,6 +58,13 @@ class StatisticsServiceServicer:
 
     def AuditModel(self, request, context):
         """Audits one model on one task. The patient is always the unit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CompareModels(self, request, context):
+        """Gives the paired differences in AUROC between the models of one task.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +84,11 @@ def add_StatisticsServiceServicer_to_server(servicer, server):
                     servicer.AuditModel,
                     request_deserializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.SerializeToString,
+            ),
+            'CompareModels': grpc.unary_stream_rpc_method_handler(
+                    servicer.CompareModels,
+                    request_deserializer=histoaudit_dot_v1_dot_statistics__pb2.CompareModelsRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_statistics__pb2.CompareModelsResponse.SerializeToString,
             ),
             'ReproducePaper': grpc.unary_stream_rpc_method_handler(
                     servicer.ReproducePaper,
@@ -107,6 +124,33 @@ class StatisticsService:
             '/histoaudit.v1.StatisticsService/AuditModel',
             histoaudit_dot_v1_dot_statistics__pb2.AuditModelRequest.SerializeToString,
             histoaudit_dot_v1_dot_statistics__pb2.AuditModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CompareModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.StatisticsService/CompareModels',
+            histoaudit_dot_v1_dot_statistics__pb2.CompareModelsRequest.SerializeToString,
+            histoaudit_dot_v1_dot_statistics__pb2.CompareModelsResponse.FromString,
             options,
             channel_credentials,
             insecure,

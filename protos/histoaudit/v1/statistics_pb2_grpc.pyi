@@ -35,6 +35,8 @@ class StatisticsServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StatisticsServiceAsyncStub: ...
     AuditModel: _grpc.UnaryStreamMultiCallable[_statistics_pb2.AuditModelRequest, _statistics_pb2.AuditModelResponse]
     """Audits one model on one task. The patient is always the unit."""
+    CompareModels: _grpc.UnaryStreamMultiCallable[_statistics_pb2.CompareModelsRequest, _statistics_pb2.CompareModelsResponse]
+    """Gives the paired differences in AUROC between the models of one task."""
     ReproducePaper: _grpc.UnaryStreamMultiCallable[_statistics_pb2.ReproducePaperRequest, _statistics_pb2.ReproducePaperResponse]
     """Computes the paper's statistics and conclusions for all the models of one task."""
 
@@ -45,6 +47,8 @@ class StatisticsServiceAsyncStub(StatisticsServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     AuditModel: _aio.UnaryStreamMultiCallable[_statistics_pb2.AuditModelRequest, _statistics_pb2.AuditModelResponse]  # type: ignore[assignment]
     """Audits one model on one task. The patient is always the unit."""
+    CompareModels: _aio.UnaryStreamMultiCallable[_statistics_pb2.CompareModelsRequest, _statistics_pb2.CompareModelsResponse]  # type: ignore[assignment]
+    """Gives the paired differences in AUROC between the models of one task."""
     ReproducePaper: _aio.UnaryStreamMultiCallable[_statistics_pb2.ReproducePaperRequest, _statistics_pb2.ReproducePaperResponse]  # type: ignore[assignment]
     """Computes the paper's statistics and conclusions for all the models of one task."""
 
@@ -58,6 +62,14 @@ class StatisticsServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_statistics_pb2.AuditModelResponse], _abc.AsyncIterator[_statistics_pb2.AuditModelResponse]]:
         """Audits one model on one task. The patient is always the unit."""
+
+    @_abc_1.abstractmethod
+    def CompareModels(
+        self,
+        request: _statistics_pb2.CompareModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_statistics_pb2.CompareModelsResponse], _abc.AsyncIterator[_statistics_pb2.CompareModelsResponse]]:
+        """Gives the paired differences in AUROC between the models of one task."""
 
     @_abc_1.abstractmethod
     def ReproducePaper(

@@ -29,13 +29,18 @@ class GuidedGradCam:
         with torch.enable_grad():
             features = self._scorer.trunk(inputs)
             logits = self._scorer.logits_of(features)
-        explains_positive = logits >= 0 if positive is None else torch.full_like(logits, positive, dtype=torch.bool)
-        sign = torch.where(explains_positive, 1.0, -1.0)
+        explains_positive, sign = explained_class(logits, positive)
         (guided,) = torch.autograd.grad(logits, inputs, sign)
         # Behind average pooling, a feature's gradient is its weight in the head over the pooled area.
         channel_weights = self._scorer.head.weight[0] / features[0, 0].numel()
         cam = torch.einsum("nchw,c,n->nhw", features.detach(), channel_weights, sign).relu_()
         return guided * interpolate(cam[:, None], inputs.shape[2:], mode="bilinear"), explains_positive
+
+
+def explained_class(logits: Tensor, positive: bool | None, threshold: float = 0) -> tuple[Tensor, Tensor]:
+    """Whether each tile's map is of the positive class, and the sign of its logit for that."""
+    is_positive = logits >= threshold if positive is None else torch.full_like(logits, positive, dtype=torch.bool)
+    return is_positive, torch.where(is_positive, 1.0, -1.0)
 
 
 def to_saliency(maps: Tensor) -> Tensor:

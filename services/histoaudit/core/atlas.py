@@ -10,10 +10,15 @@ class FoldPatients(Schema):
     tested: list[str]
 
 
+class AuditPlaces(Schema):
+    tiling: int  # which of the atlas's tilings it used
+    models: list[str]  # each fold's manifest
+    folds: list[FoldPatients]  # one for each of `models`
+
+
 class Atlas(Schema):
     plan: str
     audit: str
     scores: str
-    tilings: dict[str, str]  # each slide's manifest
-    folds: dict[str, list[FoldPatients]]  # by task
-    models: list[list[str]]  # for each audit, each fold's manifest
+    tilings: list[dict[str, str]]  # for each recipe, each slide's manifest
+    audits: list[AuditPlaces]

@@ -18,6 +18,12 @@ class Blobs(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
+    def keys(self, folder: str) -> list[str]:
+        """All that lie under `folder`, at any depth, sorted."""
+
+    def delete(self, key: str) -> None:
+        """Does nothing if there is no such key."""
+
 
 class FolderBlobs:
     def __init__(self, root: Path) -> None:
@@ -37,6 +43,13 @@ class FolderBlobs:
 
     def exists(self, key: str) -> bool:
         return (self.root / key).is_file()
+
+    def keys(self, folder: str) -> list[str]:
+        files = (path for path in (self.root / folder).rglob("[!.]*") if path.is_file())
+        return sorted(path.relative_to(self.root).as_posix() for path in files)
+
+    def delete(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
 
 
 def open_blobs(settings: Settings) -> Blobs:

@@ -1,5 +1,8 @@
 """Every error that histoaudit raises on purpose. A message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HistoauditError(Exception):
     """Base class. `reason` is a stable code that programs can match on."""
@@ -23,3 +26,12 @@ class StoreError(HistoauditError):
 
 class UnavailableError(HistoauditError):
     """A service or the store did not answer. Trying again may help."""
+
+
+@contextmanager
+def said_of(place: str) -> Iterator[None]:
+    """Puts the file, and the part of it, before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}", error.reason) from None

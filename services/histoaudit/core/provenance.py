@@ -37,6 +37,6 @@ class Split(Schema):
 
 
 class InputDigest(Schema):
-    kind: Literal["study", "table", "slide", "annotation", "mask", "segmenter"]
+    kind: Literal["study", "table", "slide", "annotation", "mask", "segmenter", "model"]
     name: str
     sha256: str

@@ -21,7 +21,7 @@ Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]
 CheckKind = Literal["skill", "transfer", "confounder", "region", "feature", "nuisance"]
 CheckOutcome = Literal["pass", "fail", "undecided", "not_run"]
 Unit = Literal["tile", "slide", "patient"]  # finest first
-Aggregate = Literal["median", "mean", "max"]
+Aggregate = Literal["median", "mean", "mean_probability", "max"]
 Nuisance = Literal["stain", "background", "ink"]
 MaskingForm = Literal["audit", "paper"]
 BaselineKind = Literal["area", "displaced", "edges", "random_network"]
@@ -210,10 +210,11 @@ class TaskData(Schema):
     """What went into one task, and what was left out."""
 
     task: str
+    models: list[str]  # those that share these tiles and folds
     tile_counts: list[TileCount]
     slides_without_labelled_tiles: list[str]
     filters: list[FilterStep]
-    split: Split
+    split: Split | None  # None where nothing is trained
     training_tiles_per_slide: int | None
     notes: list[str]
 
@@ -237,6 +238,7 @@ class Sampling(Schema):
 
     masking_tiles: int = Field(16, ge=1)
     saliency_tiles: int = Field(4, ge=1)
+    occlusion_tiles: int = Field(1, ge=1)  # each costs fifty passes
     control_draws: int = Field(5, ge=5, le=100)
 
 

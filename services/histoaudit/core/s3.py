@@ -1,4 +1,4 @@
-"""The store on any S3 server, through plain put, get and stat calls."""
+"""The store on any S3 server, through plain calls."""
 
 import functools
 from collections.abc import Iterator
@@ -48,6 +48,15 @@ class S3Blobs:
             self._client.stat_object(self._bucket, self._prefix + key)
             return True
         return False
+
+    def keys(self, folder: str) -> list[str]:
+        with s3_errors(self._url):
+            found = self._client.list_objects(self._bucket, f"{self._prefix}{folder}/", recursive=True)
+            return sorted(str(each.object_name).removeprefix(self._prefix) for each in found)
+
+    def delete(self, key: str) -> None:
+        with s3_errors(self._url):
+            self._client.remove_object(self._bucket, self._prefix + key)
 
 
 def s3_client(url: str, settings: Settings) -> Minio:

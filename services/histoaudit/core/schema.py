@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from histoaudit.core.errors import InputError
 
+UNION_TAG = "Spec"  # ends the name of a union's member, which is no key of the user's file
+
 
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True)
@@ -27,7 +29,7 @@ def validate(schema: type[SchemaT], data: Any, source: str) -> SchemaT:
 def explain(error: ValidationError, source: str, known_keys: Iterable[str] = ()) -> InputError:
     problems = []
     for detail in error.errors():
-        where = ".".join(str(part) for part in detail["loc"])
+        where = ".".join(str(part) for part in detail["loc"] if not str(part).endswith(UNION_TAG))
         if detail["type"] == "extra_forbidden":
             problems.append(f"unknown key '{where}'; {suggest(str(detail['loc'][-1]), known_keys, 'remove it')}")
         elif detail["type"] == "missing":

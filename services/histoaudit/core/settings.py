@@ -4,6 +4,7 @@ import os
 import re
 from typing import Annotated, Literal, get_args
 
+from platformdirs import user_data_path
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -27,6 +28,7 @@ class Settings(BaseSettings):
     s3_secret_key: SecretStr | None = None
     s3_region: str = "us-east-1"
     slide_roots: Annotated[tuple[str, ...], NoDecode] = ()
+    trusted_code: Annotated[tuple[str, ...], NoDecode] = ()  # SHA-256 of each model file that may run as code
     download_gib: float = Field(16, gt=0)
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     threads: int = Field(default_factory=usable_cores, ge=1)
@@ -38,10 +40,14 @@ class Settings(BaseSettings):
     segmentation_address: str | None = None
     statistics_address: str | None = None
 
-    @field_validator("slide_roots", mode="before")
+    @field_validator("slide_roots", "trusted_code", mode="before")
     @classmethod
     def _split_like_path(cls, value: object) -> object:
         return list(filter(None, re.split(f"{os.pathsep}(?!//)", value))) if isinstance(value, str) else value
+
+    def with_lasting_store(self) -> "Settings":
+        """For what outlives a run's folder: HISTOAUDIT_STORE, or else a folder of the user's own."""
+        return self.model_copy(update={"store": self.store or str(user_data_path("histoaudit") / "store")})
 
     def addresses(self) -> dict[ServiceName, str]:
         """The services that run elsewhere."""

@@ -91,6 +91,19 @@ class Store:
         self._parse(key)
         return self._blobs.exists(key)
 
+    def keys(self, folder: str) -> list[str]:
+        return self._blobs.keys(f"{self.tenant}/{folder}")
+
+    def delete(self, key: str) -> None:
+        self._parse(key)
+        self._blobs.delete(key)
+
+    def copy_to(self, other: "Store", key: str) -> None:
+        other._parse(key)
+        if not other.exists(key):
+            data = self.get(key)
+            other._blobs.put(key, io.BytesIO(data), len(data))
+
     def put_json(self, record: Schema, key: str | None = None) -> str:
         """Store a record under `key`, or by default under its own digest."""
         data = encode_json(record)

@@ -30,6 +30,15 @@ def put_tile_list(
     return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", None, **facts)
 
 
+def require_recipe(needed: TileRecipe, found: TileRecipe) -> None:
+    if needed != found:
+        raise InputError(
+            f"The model was trained on tiles cut as ({needed}), but these are ({found}). "
+            "Tile the slides with the model's recipe.",
+            "recipe_mismatch",
+        )
+
+
 @dataclass(frozen=True)
 class TileList:
     store: Store
@@ -53,12 +62,7 @@ class TileList:
         return PackedImages(self.store, self.table, name)
 
     def require_recipe(self, recipe: TileRecipe) -> None:
-        if recipe != self.recipe:
-            raise InputError(
-                f"The model was trained on tiles cut as ({recipe}), but these are ({self.recipe}). "
-                "Tile the slides with the model's recipe.",
-                "recipe_mismatch",
-            )
+        require_recipe(recipe, self.recipe)
 
     def put_derived(
         self, names: Sequence[str], images: Iterable[Sequence[bytes]]

@@ -17,7 +17,7 @@ from histoaudit.imaging.codec import decode
 from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
 from histoaudit.imaging.edits import masked_and_controls
 from histoaudit.imaging.nuclei import of_type
-from histoaudit.models.networks import Scorer, as_input
+from histoaudit.models.networks import Scorer, TileScorer, as_input
 
 MAX_REGION_PX = 4096
 NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "background_sham", "ink_removed", "ink_sham")
@@ -26,7 +26,7 @@ NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "backgr
 class Ensemble:
     """The median logit of one or more models."""
 
-    def __init__(self, scorers: Sequence[Scorer], size_px: int, threads: int = 2) -> None:
+    def __init__(self, scorers: Sequence[TileScorer], size_px: int, threads: int = 2) -> None:
         self._scorers, self._size_px, self._threads = scorers, size_px, threads
         self._device = scorers[0].device
 
@@ -135,7 +135,13 @@ class Ensemble:
 
     @torch.inference_mode()
     def _score(self, pixels: RGB, silenced: Mask | None = None) -> Floats:
-        inputs = as_input(pixels, self._device)
-        masks = None if silenced is None else torch.from_numpy(silenced).to(self._device)
-        logits = [scorer(inputs) if masks is None else scorer.silenced(inputs, masks) for scorer in self._scorers]
+        logits = [
+            each.score(pixels) if silenced is None else _silenced(each, pixels, silenced) for each in self._scorers
+        ]
         return np.asarray(np.median(torch.stack(logits).cpu().numpy(), axis=0), np.float32)
+
+
+def _silenced(scorer: TileScorer, pixels: RGB, masks: Mask) -> torch.Tensor:
+    if not isinstance(scorer, Scorer):
+        raise InputError("The paper's form of masking needs one of the paper's networks.", "invalid_value")
+    return scorer.silenced(as_input(pixels, scorer.device), torch.from_numpy(masks).to(scorer.device))

@@ -9,6 +9,7 @@ import torch
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import type_number
+from histoaudit.core.packs import put_pack
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
@@ -16,7 +17,8 @@ from histoaudit.core.store import Store
 from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
 from histoaudit.inference.scoring import NUISANCE_COLUMNS, Ensemble
-from histoaudit.models.checkpoints import StoredModel
+from histoaudit.models.checkpoints import read_model
+from histoaudit.models.closed import ClosedScorer
 from histoaudit.models.device import on_device
 from histoaudit.study.aggregation import patient_scores, slide_scores
 from histoaudit.v1 import inference_pb2 as pb
@@ -126,16 +128,23 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
     ) -> Outcome:
         if not 1 <= len(model_keys) <= MAX_MODELS:
             raise InputError(f"Name from 1 to {MAX_MODELS} models.", "invalid_value")
-        models = [StoredModel.read(store, key) for key in model_keys]
+        models = [read_model(store, key, self.settings.trusted_code) for key in model_keys]
 
         def with_ensemble(device: torch.device) -> Product:
             tiles = TileList.read(store, tiles_key, needs)
             for model in models:
-                tiles.require_recipe(model.card.tiles)
+                model.require_tiles(tiles.recipe)
             scorers = [model.scorer(device) for model in models]
-            return compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
+            product = compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
+            waiting = [each for each in scorers if isinstance(each, ClosedScorer) and each.unscored]
+            return Product({**product.objects, **_put_unscored(store, waiting[0])}) if waiting else product
 
-        inputs = {"tiles": tiles_key, **{f"model_{i}": model.weights_key for i, model in enumerate(models)}}
+        inputs = {"tiles": tiles_key, **{f"model_{i}": model.identity for i, model in enumerate(models)}}
         return stage.run_once(
             store, inputs, parameters, lambda: on_device(self.settings.device, self.settings.threads, with_ensemble)
         )
+
+
+def _put_unscored(store: Store, scorer: ClosedScorer) -> dict[str, str]:
+    pack, located = put_pack(store, scorer.unscored_rows(), "image", None)
+    return {"unscored": put_table(store, located.assign(name=list(scorer.unscored)), "image_index"), "images": pack}

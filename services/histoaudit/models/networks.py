@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 import torchvision
@@ -89,6 +90,13 @@ def standardised(pixels: Tensor) -> Tensor:
     return (pixels - mean).div_(std)
 
 
+class TileScorer(Protocol):
+    device: torch.device
+
+    def score(self, pixels: RGB) -> Tensor:
+        """One logit for each tile."""
+
+
 class Scorer(nn.Module):
     """A frozen copy of a network, with batch norm folded into its convolutions. Gives one logit per tile."""
 
@@ -111,6 +119,9 @@ class Scorer(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.logits_of(self.trunk(inputs))
+
+    def score(self, pixels: RGB) -> Tensor:
+        return self.forward(as_input(pixels, self.device))
 
     def silenced(self, inputs: Tensor, masks: Tensor) -> Tensor:
         """The logits with the stem's activations zeroed under `masks`, which is (tiles, height, width)."""

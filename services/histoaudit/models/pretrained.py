@@ -40,8 +40,8 @@ def starting_weights(architecture: str, path: Path | None) -> bytes:
     return weights_from_file(architecture, path) if path else imagenet_weights(architecture)
 
 
-def read_tensors(path: Path, within: str = "") -> dict[str, torch.Tensor]:
-    """A state dict, which a checkpoint may hold under the key `within`."""
+def read_tensors(path: Path, *within: str) -> dict[str, torch.Tensor]:
+    """A state dict, which a checkpoint may hold under one of the keys `within`."""
     weights: object
     try:
         with path.open("rb") as file:
@@ -53,7 +53,7 @@ def read_tensors(path: Path, within: str = "") -> dict[str, torch.Tensor]:
     except Exception:  # on a file of another kind, the unpickler fails in any way at all
         weights = None
     if isinstance(weights, dict):
-        weights = weights.get(within, weights)
+        weights = next((weights[key] for key in within if key in weights), weights)
     if not isinstance(weights, dict) or not all(isinstance(value, torch.Tensor) for value in weights.values()):
         raise InputError(
             f"{path}: is not a file of plain tensors, and pickled code is never run. Save the network's "

@@ -88,7 +88,7 @@ def published_checkpoint() -> Path:
 
 def _from_checkpoint(path: Path, outputs: Sequence[str]) -> bytes:
     # The authors' files hold the weights under "desc", some as they were saved from several GPUs.
-    weights = {name.removeprefix("module."): value for name, value in read_tensors(path, within="desc").items()}
+    weights = {name.removeprefix("module."): value for name, value in read_tensors(path, "desc").items()}
     if STEM not in weights or FIRST_DECODER_LAYER not in weights:
         raise InputError(
             f"{path}: is neither a HoVer-Net checkpoint nor a file from 'histoaudit nuclei train'. Name one of those.",

@@ -4,20 +4,32 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from histoaudit.core.paper import BOOTSTRAPS
-from histoaudit.core.provenance import FilterStep
-from histoaudit.core.recipes import DEFAULT_REFERENCE, RANDOM_WEIGHTS, TrainingRecipe
+from histoaudit.core.provenance import FilterStep, Split
+from histoaudit.core.recipes import DEFAULT_REFERENCE, RANDOM_WEIGHTS, TileRecipe, TrainingRecipe
 from histoaudit.core.results import INTERNAL, TaskData, TrainedFold
-from histoaudit.core.study_result import StudyResult
+from histoaudit.core.study_result import GUIDED_GRADCAM, OCCLUSION, StudyResult
 from histoaudit.report.display_items import network_name
 
 SELECTIONS = {"loss": "lowest validation loss", "slide_auroc": "highest AUROC on validation slides"}
+POOLINGS = {
+    "median": "median logit",
+    "mean": "mean logit",
+    "mean_probability": "mean probability",
+    "max": "highest logit",
+}
 STARTS = {"imagenet": "ImageNet weights", RANDOM_WEIGHTS: "random weights, as the study asked"}
 
 
 def methods(result: StudyResult) -> list[str]:
     """Paragraphs: the data and networks, each task, and the statistics."""
-    tasks = [_task(data, [fold for fold in result.models if fold.task == data.task]) for data in result.data]
-    return [f"{_cohort(result)} {_tiles(result)} {_networks(result)}", *tasks, _statistics(result)]
+    tasks = [
+        _task(data, data.split, folds)
+        for data in result.data
+        if data.split
+        and (folds := [fold for fold in result.models if fold.task == data.task and fold.model in data.models])
+    ]
+    others = dict.fromkeys(each.description for each in result.predictors if each.description)
+    return [f"{_cohort(result)} {_recipes(result)} {_networks(result)}".strip(), *others, *tasks, _statistics(result)]
 
 
 def _cohort(result: StudyResult) -> str:
@@ -32,16 +44,23 @@ def _after(steps: Sequence[FilterStep]) -> str:
     return f", after slides were left out for: {_joined(f'{rule} ({n})' for rule, n in lost.items())}" if lost else ""
 
 
-def _tiles(result: StudyResult) -> str:
-    tiles = result.tiles
+def _recipes(result: StudyResult) -> str:
+    users: dict[TileRecipe, dict[str, None]] = defaultdict(dict)
+    for each in result.predictors:
+        users[each.tiles][network_name(each.model)] = None
+    cut = [_tiles(tiles, f"For {_joined(names)}, they" if len(users) > 1 else "They") for tiles, names in users.items()]
+    dropped = "Tiles that were mostly background or of low contrast were dropped."
+    return " ".join([*cut, dropped, "No colour profile was applied."])
+
+
+def _tiles(tiles: TileRecipe, subject: str) -> str:
     target = "a built-in" if tiles.reference == DEFAULT_REFERENCE else "the study's own"
     fitted = ", fitted on each slide" if tiles.stain == "macenko_per_slide" else ""
     stain = (
         "not normalised" if tiles.stain == "none" else f"normalised to {target} reference by Macenko's method{fitted}"
     )
     return (
-        f"They were cut into tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel. Tiles that were mostly "
-        f"background or of low contrast were dropped, and the stain was {stain}. No colour profile was applied."
+        f"{subject} were cut into tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel, and the stain was {stain}."
     )
 
 
@@ -53,11 +72,11 @@ def _networks(result: StudyResult) -> str:
     return (
         f"{starts}. All layers were trained with Adam and binary cross-entropy, on flipped tiles drawn inversely to "
         f"their class's frequency, from seed {result.seed}."
-    )
+    ) * bool(by_start)
 
 
-def _task(data: TaskData, folds: list[TrainedFold]) -> str:
-    split, recipe = data.split, folds[0].training
+def _task(data: TaskData, split: Split, folds: list[TrainedFold]) -> str:
+    recipe = folds[0].training
     recipes = {fold.model: fold.training for fold in folds}
     cap = f", on at most {data.training_tiles_per_slide} tiles a slide" * bool(data.training_tiles_per_slide)
     return (
@@ -86,17 +105,21 @@ def _batches(recipes: dict[str, TrainingRecipe]) -> str:
 
 def _statistics(result: StudyResult) -> str:
     sampling = result.sampling
-    repeated = any(data.split.repeatedly_tested_patients for data in result.data)
+    repeated = any(data.split and data.split.repeatedly_tested_patients for data in result.data)
     external = any(row.cohort != INTERNAL for audit in result.audits for row in audit.performance)
+    trained = any(each.trained_here for each in result.predictors)
+    most = {GUIDED_GRADCAM: sampling.saliency_tiles, OCCLUSION: sampling.occlusion_tiles}
+    used = {each.saliency for each in result.predictors}
+    saliency = [f", and {name} at most {min(n, sampling.masking_tiles)}" for name, n in most.items() if name in used]
     sentences = [
-        "A slide's score is the median of its tiles' logits, and a patient's the median of their slides'.",
-        "External cohorts were scored by the median of the fold models." * external,
+        *_pooling(result),
+        "External cohorts were scored by the median of the fold models." * (external and trained),
         "The verdicts count each patient once, by their first test." * repeated,
         "Their intervals come from leaving out one patient at a time."
         if repeated
         else "Intervals come from leaving out one patient at a time.",
-        f"For each patient and label, edits used seeded samples of tiles: at most {sampling.masking_tiles}, and Guided "
-        f"Grad-CAM at most {min(sampling.saliency_tiles, sampling.masking_tiles)}.",
+        f"For each patient and label, edits used seeded samples of tiles: at most {sampling.masking_tiles}"
+        f"{''.join(saliency)}.",
         *_features(result),
     ]
     if result.paper:
@@ -113,13 +136,27 @@ def _statistics(result: StudyResult) -> str:
     return " ".join(filter(None, sentences))
 
 
+def _pooling(result: StudyResult) -> list[str]:
+    users: dict[str, dict[str, None]] = defaultdict(dict)
+    for each in result.predictors:
+        users[each.aggregate][network_name(each.model)] = None
+    return [
+        (f"For {_joined(names)}, a" if len(users) > 1 else "A")
+        + f" slide's score is the {POOLINGS[how]} of its tiles, and a patient's that of their slides."
+        for how, names in users.items()
+    ]
+
+
 def _features(result: StudyResult) -> list[str]:
     found = [audit.nuclei for audit in result.audits if audit.nuclei]
     sentences = [f"Masks of {each.subject} came from {each.origin}." for each in found]
-    if any(each.masking for each in found):
+    if forms := {row.form for each in found for row in each.masking}:
+        as_paper = (
+            "; and, as in the paper, the first layer's activities under them were zeroed, against another tile's mask"
+        )
         sentences.append(
-            f"They were filled in, against {result.sampling.control_draws} displaced controls; and, as in the paper, "
-            "the first layer's activities under them were zeroed, against another tile's mask."
+            f"They were filled in, against {result.sampling.control_draws} displaced controls"
+            f"{as_paper * ('paper' in forms)}."
         )
     return list(dict.fromkeys(sentences))
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from scipy.special import expit
 
 from histoaudit.core.nuclei import type_colour
 from histoaudit.core.provenance import InputDigest
-from histoaudit.core.results import KEPT, Interval, Result, TaskData
+from histoaudit.core.results import KEPT, Audit, Check, Interval, Result, TaskData
 from histoaudit.core.study_result import StudyResult
 from histoaudit.report.display_items import DisplayItem, network_name
 from histoaudit.report.figures import Exhibits
@@ -62,6 +63,9 @@ def templates() -> Environment:
         gauge=_gauge_position,
         count_rows=_count_rows,
         network=network_name,
+        signed=_signed,
+        probability=lambda logit: f"{expit(logit):.3g}",
+        check_rows=_check_rows,
         sha256=lambda key: PurePosixPath(key).stem,
     )
     environment.globals.update(
@@ -83,7 +87,7 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequ
         .get_template("report.html")
         .render(
             result=result,
-            sections=list(itertools.zip_longest(result.audits, exhibits)),
+            sections=list(itertools.zip_longest(result.audits, exhibits, study.predictors if study else ())),
             has_pixels=study is not None,
             summaries=summarise(result.audits, study.paper if study else ()),
             items=items,
@@ -95,7 +99,7 @@ def render_report(result: Result, exhibits: Sequence[Exhibits] = (), items: Sequ
 
 def _input_hashes(inputs: Sequence[InputDigest]) -> Iterator[tuple[str, str]]:
     """Each table by itself. Slides are many, so they share the hash of their sorted hashes, one a line."""
-    yield from ((each.name, each.sha256) for each in inputs if each.kind in ("study", "table", "segmenter"))
+    yield from ((each.name, each.sha256) for each in inputs if each.kind in ("study", "table", "segmenter", "model"))
     for kind in ("slide", "annotation", "mask"):
         if digests := sorted(f"{each.sha256}\n" for each in inputs if each.kind == kind):
             yield f"All {len(digests)} {kind} files", hashlib.sha256("".join(digests).encode()).hexdigest()
@@ -108,6 +112,23 @@ def _percent(interval: Interval) -> str:
     if interval.low is None or interval.high is None:
         return whole(interval.value)
     return f"{whole(interval.value)} ({whole(interval.low)} to {whole(interval.high)})"
+
+
+def _signed(interval: Interval) -> str:
+    value, low, high = (
+        None if each is None else f"{each:+.3f}".replace("-", "\N{MINUS SIGN}")
+        for each in interval.model_dump().values()
+    )
+    return f"{value} ({low} to {high})" if low and high else str(value)
+
+
+def _check_rows(audits: Sequence[Audit]) -> dict[tuple[str, str], dict[str, Check]]:
+    """Each challenge that any of a task's models met, by model."""
+    rows: dict[tuple[str, str], dict[str, Check]] = defaultdict(dict)
+    for audit in audits:
+        for check in audit.checks[1:]:
+            rows[check.kind, check.subject][audit.model] = check
+    return rows
 
 
 def _gauge_position(share: float) -> str:

@@ -33,6 +33,7 @@ def display_items(result: StudyResult, exhibits: Sequence[PaperExhibits]) -> lis
     designs = [
         (task.claim, data.split, shown.slides[0])
         for task, data, shown in zip(result.paper, result.data, exhibits, strict=True)
+        if data.split
     ]
     parts: list[tuple[str, str, Tabled | Figured | None]] = [
         ("figure_1", "", paper_figures.design(designs[:MAX_TASKS_IN_FIGURE_1])),

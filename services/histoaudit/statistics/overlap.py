@@ -28,7 +28,7 @@ Levels = NDArray[np.uint8]
 class ExplainedTile(NamedTuple):
     tile: RGB
     saliency: Levels
-    random_saliency: Levels
+    random_saliency: Levels | None  # only a network trained here has one
     types: TypeNumbers
 
 
@@ -62,7 +62,8 @@ def _measures(tile: ExplainedTile, type_count: int, seed: int) -> dict[str, Valu
     salient, count = tile.saliency >= SALIENT_LEVEL, pixels[SALIENT_LEVEL]
     hit = np.concatenate([displace(tile.types, tissue, rng)[salient] for _ in range(DISPLACEMENTS)])
     measures["displaced"] = _by_type(np.bincount(hit, minlength=LEVELS), type_count) / len(hit)
-    for name, levels in (("edges", _edges(tile.tile)), ("random_network", tile.random_saliency)):
+    rivals = {"edges": _edges(tile.tile), "random_network": tile.random_saliency}
+    for name, levels in ((name, levels) for name, levels in rivals.items() if levels is not None):
         # A rival map's strongest pixels, as many as are salient. Pixels that tie share the last places.
         ranked, within = _at_or_above(levels, tile.types, type_count)
         measures[name] = np.array([np.interp(count, ranked[::-1], each[::-1]) for each in within.T]) / count
@@ -108,6 +109,7 @@ def _summary(name: str, by_patient: pd.DataFrame) -> Overlap:
                 enrichment=_times(by_patient[score].to_numpy(), by_patient[kind].to_numpy()),
             )
             for kind in get_args(BaselineKind)
+            if kind in by_patient
         ],
         sweep=[
             SweepPoint(threshold=level / LEVELS, score=means[f"score_{level}"], iou=means[f"iou_{level}"])

@@ -1,26 +1,32 @@
 """StatisticsService."""
 
 from collections.abc import Iterator
+from typing import Any, get_args
 
 import grpc
 
+from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_message
 from histoaudit.core.paper import PaperClaim
 from histoaudit.core.progress import OnProgress
-from histoaudit.core.results import Claim, NucleiEvidence
+from histoaudit.core.results import Aggregate, Claim, NucleiEvidence
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
+from histoaudit.core.study_result import Comparison
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.codec import decode
 from histoaudit.statistics.audit import audit
-from histoaudit.statistics.evidence import Evidence
+from histoaudit.statistics.comparison import Contender, compare
+from histoaudit.statistics.evidence import SCORE_COLUMNS, Evidence, require_columns
 from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
 from histoaudit.statistics.reproduction import reproduce
+from histoaudit.study.model_specs import MAX_MODELS
 from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
 
+COMPARISON = Stage("comparison", version=1)
 REPRODUCTION = Stage("reproduction", version=1)
 AUDIT = Stage("audit", version=5)
 
@@ -62,6 +68,26 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
 
         return self.answer(context, request.tenant, pb.AuditModelResponse, work)
 
+    def CompareModels(
+        self, request: pb.CompareModelsRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.CompareModelsResponse]:
+        def work(store: Store, on_progress: OnProgress) -> Outcome:
+            scores = {each.model: each.scores for each in request.contenders}
+            pooling: dict[str, Any] = {each.model: each.aggregate or "median" for each in request.contenders}
+            if not 2 <= len(scores) <= MAX_MODELS or not set(pooling.values()) <= set(get_args(Aggregate)):
+                raise InputError(f"Name from 2 to {MAX_MODELS} models, each with a known aggregate.", "invalid_value")
+
+            def compute() -> Product:
+                tables = {name: get_table(store, key, "scores") for name, key in scores.items()}
+                for table in tables.values():
+                    require_columns(table, list(SCORE_COLUMNS), "scores")
+                found = compare({name: Contender(table, pooling[name]) for name, table in tables.items()})
+                return Product({"comparison": store.put_json(Comparison(task=request.task, differences=found))})
+
+            return COMPARISON.run_once(store, scores, {"task": request.task, "models": list(pooling.items())}, compute)
+
+        return self.answer(context, request.tenant, pb.CompareModelsResponse, work)
+
     def ReproducePaper(
         self, request: pb.ReproducePaperRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ReproducePaperResponse]:
@@ -85,8 +111,14 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
 
 def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> NucleiEvidence:
     tiles = TileList.read(store, key, needs=["patient"])
-    packed = [tiles.images(name) for name in ExplainedTile._fields]
-    explained = (ExplainedTile(*(decode(images[row]) for images in packed)) for row in range(len(tiles)))
+    own, saliency, types = (tiles.images(name) for name in ("tile", "saliency", "types"))
+    random = tiles.images("random_saliency") if "random_saliency_object" in tiles.table else None
+    explained = (
+        ExplainedTile(
+            decode(own[row]), decode(saliency[row]), decode(random[row]) if random else None, decode(types[row])
+        )
+        for row in range(len(tiles))
+    )
     overlap, flat_maps = overlap_by_type(tiles.table["patient"], explained, tiles.types, seed)
     return NucleiEvidence(
         **source, types=tiles.types, tiles=len(tiles) - flat_maps, flat_maps=flat_maps, overlap=overlap, masking=[]

@@ -2,12 +2,24 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 
 def slide_scores(tiles: pd.DataFrame, columns: Sequence[str] = ("score",), how: str = "median") -> pd.DataFrame:
-    return tiles.groupby(["patient", "slide"], as_index=False)[list(columns)].agg(how)
+    return _pooled(tiles, ["patient", "slide"], list(columns), how)
 
 
 def patient_scores(tiles: pd.DataFrame, columns: Sequence[str] = ("score",), how: str = "median") -> pd.DataFrame:
-    return slide_scores(tiles, columns, how).groupby("patient", as_index=False)[list(columns)].agg(how)
+    return _pooled(slide_scores(tiles, columns, how), ["patient"], list(columns), how)
+
+
+def _pooled(rows: pd.DataFrame, by: list[str], columns: list[str], how: str) -> pd.DataFrame:
+    if how != "mean_probability":
+        return rows.groupby(by, as_index=False)[columns].agg(how)
+    # Each class's mean by itself, since 1 - p rounds to zero for a sure model.
+    groups = [rows[name] for name in by]
+    positive, negative = (expit((sign * rows[columns]).clip(-700, 700)).groupby(groups).mean() for sign in (1, -1))
+    pooled: pd.DataFrame = np.log(positive) - np.log(negative)
+    return pooled.reset_index()

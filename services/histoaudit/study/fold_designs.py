@@ -1,6 +1,7 @@
 """The `folds` of a study file, and the folds that each design makes of a task's slides."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -64,7 +65,12 @@ class FoldSpec(Schema):
 class Dealt:
     folds: list[Fold]
     unused_slides: frozenset[str]
-    summary: Split
+    summary: Split | None
+
+    @classmethod
+    def all_tested(cls, patients: Iterable[str]) -> "Dealt":
+        """For a model that is not trained here."""
+        return cls([Fold(frozenset(), frozenset(), frozenset(patients))], frozenset(), None)
 
 
 def deal(slides: pd.DataFrame, spec: FoldSpec, labels_by_slide: bool, seed: int) -> Dealt:

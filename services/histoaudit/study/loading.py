@@ -27,7 +27,8 @@ from histoaudit.study.filters import apply_filters, column_of
 from histoaudit.study.outlines import Outlines
 from histoaudit.study.problems import Problems, RowsError
 from histoaudit.study.profiles import settled, settled_models
-from histoaudit.study.spec import StudySpec, TaskSpec, read_study_file
+from histoaudit.study.spec import StudySpec, TaskSpec
+from histoaudit.study.study_file import read_study_file
 from histoaudit.study.study_joins import joined
 from histoaudit.study.study_outlines import note_unmapped, outline_notes, read_annotations
 from histoaudit.study.tables import Table, read_table

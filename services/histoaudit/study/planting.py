@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from histoaudit.core.errors import InputError
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import INTERNAL
 from histoaudit.study.classes import POSITIVE, UNLABELLED
@@ -23,7 +24,14 @@ def plant(study: Study, mark: Mark) -> Study:
 
     The mark agrees with the label in external cohorts too, so the transfer check cannot give it away.
     """
-    task = next(iter(study.spec.tasks.values()))
+    first, task = next(iter(study.spec.tasks.items()))
+    models = [each.model_copy(update={"tasks": ()}) for each in study.spec.models_for(first) if each.is_trained_here]
+    if not models:
+        raise InputError(
+            f"{study.path}: a positive control trains a model on the planted mark, and no model of the first task "
+            "is trained here. Add one, such as resnet18.",
+            "invalid_value",
+        )
     study = study.for_task(task)
     rng = np.random.default_rng([study.spec.seed, 1])
     patients = _patients(study, task, rng)
@@ -52,7 +60,10 @@ def plant(study: Study, mark: Mark) -> Study:
     declared = undeclared.model_copy(update={"attributes": (MARK_COLUMN, *task.attributes)})
     tasks = {f"planted {mark}, declared": declared, f"planted {mark}, undeclared": undeclared}
     return replace(
-        study, spec=study.spec.model_copy(update={"tasks": tasks, "profile": "audit"}), slides=slides, planted=mark
+        study,
+        spec=study.spec.model_copy(update={"tasks": tasks, "profile": "audit", "models": tuple(models)}),
+        slides=slides,
+        planted=mark,
     )
 
 

@@ -6,7 +6,8 @@ from typing import Any, get_args
 from histoaudit.core.errors import InputError
 from histoaudit.core.recipes import Architecture
 from histoaudit.study.fold_designs import FoldSpec
-from histoaudit.study.spec import ModelSpec, StudySpec, TaskSpec, TrainingSpec
+from histoaudit.study.model_specs import ModelSpec, NetworkSpec
+from histoaudit.study.spec import StudySpec, TaskSpec, TrainingSpec
 
 
 def paper_template() -> str:
@@ -15,7 +16,7 @@ def paper_template() -> str:
 
 def settled_models(spec: StudySpec) -> tuple[ModelSpec, ...]:
     if spec.profile == "paper" and "models" not in spec.model_fields_set:
-        return tuple(ModelSpec(name=name) for name in get_args(Architecture))
+        return tuple(NetworkSpec(name=name) for name in get_args(Architecture))
     return spec.models
 
 
@@ -37,5 +38,6 @@ def settled(task: TaskSpec, spec: StudySpec) -> TaskSpec:
     if task.training.select == "slide_auroc" and task.label.source != "slides":
         raise InputError("'select: slide_auroc' needs a label from slides. Select by 'loss'.", "invalid_value")
     for model in settled_models(spec):
-        task.training.recipe(model.name)
+        if isinstance(model, NetworkSpec):
+            task.training.recipe(model.name)
     return task

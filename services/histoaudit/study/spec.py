@@ -1,17 +1,12 @@
-"""The study file."""
+"""The schema of the study file."""
 
-from collections.abc import Hashable
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import open_text
 from histoaudit.core.nuclei import NUCLEI
 from histoaudit.core.paper import Role
-from histoaudit.core.recipes import Architecture, Selection, Thresholds, TileShape, TrainingRecipe
+from histoaudit.core.recipes import Architecture, Selection, Thresholds, TrainingRecipe
 from histoaudit.core.results import MAX_SEED, Claim, Nuisance, Sampling
 from histoaudit.core.schema import Schema, validate
 from histoaudit.study.annotation_spec import AnnotationSpec
@@ -19,33 +14,9 @@ from histoaudit.study.classes import NOT_A_CLASS, Classes
 from histoaudit.study.fields import Name, Names, as_list
 from histoaudit.study.filters import Filters
 from histoaudit.study.fold_designs import FoldSpec
+from histoaudit.study.model_specs import ModelSpec, ModelSpecs, NetworkSpec, TilesSpec
 from histoaudit.study.study_joins import JoinSpec
 from histoaudit.study.text import column_key, folded
-
-MAX_STUDY_BYTES = 256 << 10
-MAX_NESTING = 20
-MAX_ALIASES = 200
-IMAGENET = "imagenet"
-
-
-class TilesSpec(TileShape):
-    reference: Name | None = None
-
-    @model_validator(mode="after")
-    def _reference_needs_macenko(self) -> Self:
-        if self.reference and self.stain == "none":
-            raise ValueError("'reference' needs 'stain: macenko'; remove one of them")
-        return self
-
-
-class ModelSpec(Schema):
-    name: Architecture
-    weights: Name = IMAGENET
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_bare_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
 
 
 class NucleiSpec(Schema):
@@ -166,7 +137,7 @@ class StudySpec(Schema):
     annotations: AnnotationSpec = AnnotationSpec()
     filters: Filters = ()
     tiles: TilesSpec = TilesSpec()
-    models: Annotated[tuple[ModelSpec, ...], BeforeValidator(as_list)] = (ModelSpec(name="resnet18"),)
+    models: ModelSpecs = (NetworkSpec(name="resnet18"),)
     folds: FoldSpec | None = None
     seed: int = Field(0, ge=0, le=MAX_SEED)
     training: TrainingSpec = TrainingSpec()
@@ -175,6 +146,13 @@ class StudySpec(Schema):
     thresholds: Thresholds = Thresholds()
     synthetic: bool = False
     tasks: dict[Name, TaskSpec] = Field(min_length=1, max_length=2000)
+
+    @property
+    def stain_references(self) -> list[str]:
+        return sorted({typed for model in self.models if (typed := model.tiles(self.tiles).reference)})
+
+    def models_for(self, task_name: str) -> list[ModelSpec]:
+        return [model for model in self.models if model.is_for(task_name)]
 
     def claim(self, task_name: str, model: str, negative: str) -> Claim:
         task = self.tasks[task_name]
@@ -194,56 +172,22 @@ class StudySpec(Schema):
     @field_validator("models")
     @classmethod
     def _each_model_once(cls, models: tuple[ModelSpec, ...]) -> tuple[ModelSpec, ...]:
-        if not models or len({model.name for model in models}) < len(models):
+        if not models or len({folded(model.name) for model in models}) < len(models):
             raise ValueError("name at least one model, and each only once")
         return models
 
-
-class _TextLoader(yaml.SafeLoader):
-    """Scalars stay text, so that a class called `no` or `007` is not turned into False or 7."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def read_study_file(path: Path) -> StudySpec:
-    with open_text(path, MAX_STUDY_BYTES) as file:
-        text = file.read()
-    try:
-        _check_limits(text)
-        document = yaml.load(text, _TextLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        problem = getattr(error, "problem", None) or "holds a character that YAML forbids"
-        raise InputError(f"{where}: {problem}. Correct the YAML; indent with spaces.", "bad_yaml") from None
-    return validate(StudySpec, document, str(path))
-
-
-def _check_limits(text: str) -> None:
-    """An alias inside an anchored block could multiply a small file into a huge one."""
-    anchored: list[bool] = []
-    aliases = 0
-    for event in yaml.parse(text, _TextLoader):
-        problem = None
-        if isinstance(event, yaml.CollectionStartEvent):
-            anchored.append(event.anchor is not None)
-            problem = f"is nested over {MAX_NESTING} deep" if len(anchored) > MAX_NESTING else None
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchored.pop()
-        elif isinstance(event, yaml.AliasEvent):
-            aliases += 1
-            if any(anchored) or aliases > MAX_ALIASES:
-                problem = f"has an alias inside an anchor, or over {MAX_ALIASES} aliases"
-        if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+    @model_validator(mode="after")
+    def _models_fit(self) -> Self:
+        for model in self.models:
+            own_tiles = model.tiles(self.tiles) != self.tiles
+            if self.profile == "paper" and (own_tiles or model.tasks or not isinstance(model, NetworkSpec)):
+                raise ValueError(
+                    f"'profile: paper' runs the paper's networks on every task and the study's tiles. Audit "
+                    f"'{model.name}' in a study of its own"
+                )
+            for name in model.tasks:
+                if not any(model.model_copy(update={"tasks": (name,)}).is_for(task) for task in self.tasks):
+                    raise ValueError(f"model '{model.name}' is for the task '{name}', which the study does not have")
+        if idle := [name for name in self.tasks if not self.models_for(name)]:
+            raise ValueError(f"no model is for the task '{idle[0]}'. Add it to a model's 'tasks', or remove it")
+        return self

@@ -20,7 +20,8 @@ from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide
 from histoaudit.study.annotations import read_outlines
 from histoaudit.study.cohort import NO_PLACES
-from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.outlines import Boxes, Outlines, tile_boxes
+from histoaudit.study.text import listed
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import Grid, plan_grid
 from histoaudit.tiling.stain_reference import fit_reference
@@ -57,8 +58,7 @@ def export_tiles(
                 "no_tiles",
             )
 
-    with _opened(path) as slide:
-        grid = plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
+    with opened_on_grid(path, recipe, slide_mpp) as (slide, grid):
         labels = _labels(slide, grid, annotation)
         with atomic_write(table) as file:
             facts = {"recipe": recipe.model_dump(mode="json"), "side_level0_px": grid.side_level0_px}
@@ -69,6 +69,23 @@ def export_tiles(
 def reference_from(path: Address) -> StainReference:
     with _opened(path) as slide:
         return fit_reference(slide)
+
+
+@contextmanager
+def opened_on_grid(path: Address, recipe: TileRecipe, slide_mpp: float | None) -> Iterator[tuple[Slide, Grid]]:
+    with _opened(path) as slide:
+        yield slide, plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
+
+
+def inside_outlines(slide: Slide, grid: Grid, annotation: Path, name: str) -> np.ndarray:
+    """For each row and column of the grid, whether outlines of that class hold the whole tile."""
+    outlines = _outlines(slide, annotation)
+    if not outlines.find(name):
+        raise InputError(
+            f"{annotation}: has no outlines of class '{name}' (found {listed(outlines.areas)}). Rename them.",
+            "unknown_class",
+        )
+    return outlines.holds(name, _boxes(grid)).reshape(grid.rows, grid.columns)
 
 
 @contextmanager
@@ -84,6 +101,10 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     """One label for each row and column of the grid."""
     if annotation is None:
         return np.full((grid.rows, grid.columns), "", object)
+    return _outlines(slide, annotation).classes(_boxes(grid)).reshape(grid.rows, grid.columns)
+
+
+def _outlines(slide: Slide, annotation: Path) -> Outlines:
     if slide.tile_files:
         raise InputError(f"{annotation}: {NO_PLACES}", "tiles_have_no_places")
     outlines = read_outlines(annotation, lambda: slide.origin_px)
@@ -92,5 +113,9 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
             f"{annotation}: no outline lies on the slide. Check that they belong together.",
             "outlines_miss_slide",
         )
+    return outlines
+
+
+def _boxes(grid: Grid) -> Boxes:
     y, x = np.indices((grid.rows, grid.columns)).reshape(2, -1) * grid.side_level0_px
-    return outlines.classes(tile_boxes(x, y, grid.side_level0_px)).reshape(grid.rows, grid.columns)
+    return tile_boxes(x, y, grid.side_level0_px)

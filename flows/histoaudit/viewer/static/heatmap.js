@@ -32,12 +32,12 @@ export class Heatmap {
     ];
     const truth =
       label === OUT_OF_SCOPE ? `not inside ${within}` : label < 0 ? "no label" : `label ${label ? positive : negative}`;
-    if (score === null) return `Not scored yet; ${truth}.`;
-    return `Called ${score >= 0.5 ? positive : negative} (score ${score.toFixed(2)}); ${truth}.`;
+    if (score === null) return `Not scored${this.waiting.size ? " yet" : ""}; ${truth}.`;
+    return `Called ${score >= this.audit.threshold ? positive : negative} (score ${score.toFixed(2)}); ${truth}.`;
   }
 
   async scoreOf(tile) {
-    if (this.layers.scores[tile] === null)
+    if (this.layers.scores[tile] === null && this.waiting.size)
       await this.fetch(this.layers.batches.findIndex((batch) => batch.includes(tile)));
     return this.layers.scores[tile];
   }
@@ -56,8 +56,8 @@ export class Heatmap {
     const scope = layers.labels.includes(OUT_OF_SCOPE)
       ? ` Tiles not inside ${audit.within} lie outside the task, and are drawn small.`
       : "";
-    $("heat-note").textContent =
-      `${models} that ${layers.saw_patient ? "learned from" : "never saw"} this patient.${scope}`;
+    const saw = layers.saw_patient ? "learned from" : audit.trained_here ? "never saw" : "is not known to have seen";
+    $("heat-note").textContent = `${models} that ${saw} this patient.${scope} ${layers.no_model}`.trim();
     this.showProgress();
   }
 
@@ -66,7 +66,7 @@ export class Heatmap {
     const [kind, perPixel] = [$("heat-kind").value, this.cell / this.slide.side_level0_px];
     for (const tile of tiles) {
       const [score, label] = [this.layers.scores[tile], this.layers.labels[tile]];
-      const isWrong = label >= 0 && score !== null && Number(score >= 0.5) !== label;
+      const isWrong = label >= 0 && score !== null && Number(score >= this.audit.threshold) !== label;
       const value = { score, label: label >= 0 ? label : null, wrong: isWrong ? 1 - label : null }[kind];
       if (value === null) continue;
       const [x, y] = this.slide.tiles[tile].map((position) => Math.round(position * perPixel));
@@ -119,6 +119,6 @@ export class Heatmap {
     const done = scores.filter((score) => score !== null).length;
     $("heat-progress").textContent = this.waiting.size
       ? `Scoring: ${done} of ${scores.length} tiles…`
-      : `All ${done} tiles are scored.`;
+      : `${done < scores.length ? `${done} of` : "All"} ${scores.length} tiles are scored.`;
   }
 }

@@ -4,14 +4,14 @@ import { strokeWithHalo } from "./annotations.js";
 import { $, element, get, report } from "./page.js";
 
 export class Inspector {
-  constructor({ run, audit, slide, layers, address, signal, redraw }, heatmap, regions) {
-    Object.assign(this, { slide, layers, address, signal, redraw, heatmap, regions });
+  constructor({ audit, slide, layers, address, signal, redraw }, heatmap, regions) {
+    Object.assign(this, { audit, slide, layers, address, signal, redraw, heatmap, regions });
     $("explained").replaceChildren(
       element("option", { value: 0 }, audit.negative),
       element("option", { value: 1 }, audit.positive),
     );
     $("explained").onchange = () => this.explain().catch(report);
-    $("tile-caption").textContent = run.normalised
+    $("tile-caption").textContent = audit.normalised
       ? "As the model saw it, with its stain normalised"
       : "As the model saw it";
     $("tile-facts").textContent = "Click a tile to see what the model looked at.";
@@ -48,11 +48,16 @@ export class Inspector {
     const score = await this.heatmap.scoreOf(this.tile);
     signal.throwIfAborted();
     $("tile-facts").textContent = this.describe(point);
-    $("explained").value = Number(score >= 0.5);
+    $("explained").value = Number(score >= this.audit.threshold);
     await this.explain();
   }
 
   async explain() {
+    if (this.layers.no_model) {
+      $("tile-panels").hidden = true;
+      $("tile-facts").textContent += ` ${this.layers.no_model}`;
+      return;
+    }
     const address = `${this.address}/tiles/${this.tile}/saliency/${$("explained").value}`;
     const { tile, saliency, flat } = await get(address, this.restart());
     $("tile-image").src = tile;
@@ -60,7 +65,7 @@ export class Inspector {
     const which = this.layers.models > 1 ? ` of the first of the ${this.layers.models} models` : "";
     $("tile-note").textContent = flat
       ? `The saliency${which} is flat: nothing here counts for this class.`
-      : `Yellow is the Guided Grad-CAM${which}. It favours edges in any model, so it decides no verdict.`;
+      : `Yellow is the saliency${which}, by ${this.audit.saliency}. It can mislead, so it decides no verdict.`;
   }
 
   draw(context, { scale }) {

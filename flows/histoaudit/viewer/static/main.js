@@ -65,11 +65,11 @@ async function load({ audit: auditNumber, slide: slideNumber }, signal) {
   }
   list.mark(slideNumber);
   showSlide(run.slides[slideNumber], loaded.summaries[slideNumber], audit);
-  if (loaded.slideNumber !== slideNumber) {
-    Object.assign(loaded, { slide: await get(`slides/${slideNumber}`, signal), slideNumber });
-    stage.open(`slides/${slideNumber}`, loaded.slide);
-  }
   const address = `audits/${auditNumber}/slides/${slideNumber}`;
+  const isOpen = loaded.slideNumber === slideNumber;
+  if (!isOpen || loaded.tiling !== audit.tiling)
+    Object.assign(loaded, { slide: await get(`${address}/slide`, signal), slideNumber, tiling: audit.tiling });
+  if (!isOpen) stage.open(`${address}/slide`, loaded.slide);
   const layers = await get(address, signal);
   const scene = { run, audit, slide: loaded.slide, layers, address, signal, redraw };
   const [heatmap, regions] = [new Heatmap(scene), new Regions(scene)];

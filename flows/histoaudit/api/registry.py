@@ -1,0 +1,61 @@
+"""Keeps an audited model under a name, with its audit."""
+
+from pathlib import Path
+
+from histoaudit.api.batches import PathLike
+from histoaudit.api.viewing import audits_named, open_run
+from histoaudit.core.errors import InputError
+from histoaudit.core.registered_model import RegisteredModel
+from histoaudit.core.registry import Registry
+from histoaudit.core.settings import load_settings
+from histoaudit.core.stages import Manifest
+from histoaudit.core.store import Store
+from histoaudit.study.text import listed
+
+
+def open_registry() -> Registry:
+    return Registry(Store.open(load_settings().with_lasting_store()))
+
+
+def list_models() -> list[RegisteredModel]:
+    return open_registry().all()
+
+
+def register_model(
+    folder: PathLike, *, name: str, task: str | None = None, model: str | None = None, replace: bool = False
+) -> RegisteredModel:
+    """Copy one model of a finished run, and its audit, to the registry. The run's folder may then go."""
+    from histoaudit.study.model_specs import GivenSpec
+
+    (run, _), registry = open_run(Path(folder)), open_registry()
+    number, *others = audits_named(run, task, model)
+    if others:
+        audits = listed(
+            f"{run.result.audits[each].task}: {run.result.audits[each].model}" for each in (number, *others)
+        )
+        raise InputError(f"{folder}: has the audits {audits}. Choose one by its task and model.", "unknown_audit")
+    audit = run.result.audits[number]
+    is_closed = any(
+        isinstance(each, GivenSpec) and each.closed and each.name == audit.model for each in run.plan.spec.models
+    )
+    if is_closed or run.result.planted:
+        what = "is a closed product, which cannot be run here" if is_closed else "was trained on a planted shortcut"
+        raise InputError(f"{folder}: '{audit.model}' {what}. Register another model.", "not_registrable")
+    record = RegisteredModel(
+        name=name,
+        audit=audit,
+        predictor=run.result.predictors[number],
+        models=run.atlas.audits[number].models,
+        code_sha256=run.plan.models[audit.model].code_sha256,
+        plan_sha256=run.result.plan_sha256,
+        synthetic=run.result.synthetic,
+    )
+    if not replace and registry.find(name) not in (None, record):
+        raise InputError(
+            f"Another model or audit is registered as '{name}'. Choose another name, or --replace it.", "name_taken"
+        )
+    for key in record.models:
+        for each in (*run.store.get_json(key, Manifest).objects.values(), key):
+            run.store.copy_to(registry.store, each)
+    registry.put(record)
+    return record

@@ -1,0 +1,74 @@
+"""The commands that keep audited models, and score new slides with them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from histoaudit.cli.options import Out
+from histoaudit.cli.viewing import RunFolder
+
+MAX_SLIDES_SHOWN = 50
+
+app = typer.Typer(help="Keep audited models under a name.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def register(
+    folder: RunFolder,
+    name: Annotated[str, typer.Option(help="What to call it.")],
+    task: Annotated[str | None, typer.Option(help="Needed if the run has several.")] = None,
+    model: Annotated[str | None, typer.Option(help="Needed if the task has several.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace another model of that name.")] = False,
+) -> None:
+    """Keep one model of a finished run, with its audit."""
+    from histoaudit.api import register_model
+
+    kept = register_model(folder, name=name, task=task, model=model, replace=replace)
+    print(f"Registered {kept.name}: {kept.audit.verdict.replace('_', ' ')}. {kept.audit.reason}\n{kept.scope}")
+    if kept.code_sha256:
+        print("It is code, which will run whenever it scores a slide.")
+
+
+@app.command(name="list")
+def list_() -> None:
+    """Show the registered models and their verdicts."""
+    from histoaudit.api import list_models
+
+    lines = [f"{each.name}: {each.audit.verdict.replace('_', ' ')}. {each.scope}" for each in list_models()]
+    print("\n".join(lines) or "No model is registered.")
+
+
+def predict(
+    slides: Annotated[list[str], typer.Argument(metavar="SLIDE...", help="Slides or images; local or s3://.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="A registered model.")],
+    out: Out,
+    slide_mpp: Annotated[
+        float | None, typer.Option(help="Microns per pixel of the slides; overrides the files.")
+    ] = None,
+    annotation: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Each slide's outlines, if the task had 'within'.")
+    ] = None,
+    all_tissue: Annotated[bool, typer.Option("--all-tissue", help="Score beyond the task's outlines.")] = False,
+) -> None:
+    """Score new slides with a registered model, and write their scores and heatmaps."""
+    from histoaudit import api
+    from histoaudit.cli.display import ProgressBars
+
+    with ProgressBars() as bars:
+        done = api.predict(
+            slides,
+            out,
+            model=model,
+            slide_mpp=slide_mpp,
+            annotations=annotation or (),
+            all_tissue=all_tissue,
+            monitor=bars,
+        )
+    for each in done[:MAX_SLIDES_SHOWN]:
+        found = each.prediction
+        call = f"{found.call} (probability {found.probability:.2f}); " * bool(found.call)
+        print(f"{each.slide}: {call}{found.positive_share:.0%} of {found.tiles} tiles are called positive.")
+    found = done[0].prediction
+    print(f"\nThe model is {found.verdict.replace('_', ' ')}. {found.reason}\nScope: {found.scope}")
+    print(f"Scores and heatmaps: {out}")

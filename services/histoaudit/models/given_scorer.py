@@ -1,0 +1,99 @@
+"""Scores tiles with a model from elsewhere, as its card says: one log-odds for each."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from histoaudit.core.errors import InputError
+from histoaudit.core.model_card import GivenCard
+from histoaudit.imaging.arrays import RGB
+from histoaudit.models.given import Network, as_users_fault
+from histoaudit.models.networks import as_pixels
+
+PROBE_CELLS = (4, 16, 64)
+PROBE_TOLERANCE = 2e-3  # of a logit, or of its size; devices and batch sizes round differently
+SMALLEST_PROBABILITY, SMALLEST_GAP_TO_ONE = 1e-38, 2.0**-25  # just past what float32 tells from 0 and from 1
+HAEMATOXYLIN_RGB, EOSIN_RGB = np.array([70, 40, 130]), np.array([235, 160, 200])
+
+
+class GivenScorer:
+    def __init__(self, network: Network, card: GivenCard, device: torch.device) -> None:
+        self.network, self.card, self.device = network, card, device
+        self._mean, self._std = (torch.tensor(each, device=device).view(3, 1, 1) for each in (card.mean, card.std))
+
+    def score(self, pixels: RGB) -> Tensor:
+        return self.logits(self.inputs(pixels))
+
+    def inputs(self, pixels: RGB) -> Tensor:
+        """Contiguous, since users' code calls `view`."""
+        return (as_pixels(pixels, self.device).contiguous().div_(255) - self._mean).div_(self._std)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        size = self.network.batch_size or len(inputs)
+        padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
+        with as_users_fault(f"failed on tiles of {inputs.shape[2]} px; check 'size_px'"):
+            outputs = [self._table(self.network.run(part), size) for part in padded.split(size)]
+        return self._log_odds(torch.cat(outputs)[: len(inputs)]).float()
+
+    @torch.inference_mode()
+    def probe(self) -> tuple[float, ...]:
+        """Its scores of some fixed tiles, which must not depend on chance or on the rest of the batch."""
+        tiles = probe_tiles(self.card.size_px)
+        together, alone = self.score(tiles).tolist(), [self.score(tile[None]).item() for tile in tiles]
+        if not agree(together, alone):
+            raise InputError(
+                "The model gives one tile different scores from call to call, or in another batch. Export it in "
+                "evaluation mode (model.eval()), without random augmentation.",
+                "bad_model",
+            )
+        return tuple(float(f"{score:.5g}") for score in together)
+
+    def _table(self, output: Any, tiles: int) -> Tensor:
+        output, width = getattr(output, "logits", output), self.card.source.outputs
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            found = output.dtype if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(f"The model gives {found}, not one tensor of scores. Wrap it in a factory.", "bad_model")
+        if output.numel() != tiles * width or (width > 1 and len(output) != tiles):
+            raise InputError(
+                f"The model gives an output of shape {tuple(output.shape)} for {tiles} tiles, not {width} for each. "
+                "If it has several outputs, name the class of each, in order, under 'classes'.",
+                "bad_model",
+            )
+        return output.reshape(tiles, width).double()
+
+    def _log_odds(self, outputs: Tensor) -> Tensor:
+        card = self.card
+        if not outputs.isfinite().all():
+            raise InputError("The model gave a score that is not a number. Check 'mean' and 'std'.", "not_a_number")
+        own = outputs[:, card.positive_output]
+        if card.output == "probability":
+            if ((outputs < 0) | (outputs > 1 + 1e-6)).any():
+                raise InputError(
+                    "The model gave a score outside 0 to 1. If it is a logit, write 'output: logit'.", "bad_model"
+                )
+            own = log_odds(own)
+        elif outputs.shape[1] > 1:
+            own = own - outputs[:, torch.arange(outputs.shape[1]) != card.positive_output].logsumexp(dim=1)
+        return -own if card.negated else own
+
+
+def log_odds(probabilities: Tensor) -> Tensor:
+    return probabilities.double().clamp(SMALLEST_PROBABILITY, 1 - SMALLEST_GAP_TO_ONE).logit()
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Near 0 and 1 a probability's last digit is a wide step in log-odds, so close probabilities agree too."""
+    one, other = (torch.tensor(each, dtype=torch.float64) for each in (first, second))
+    close = torch.isclose(one, other, PROBE_TOLERANCE, PROBE_TOLERANCE)
+    return bool((close | ((one.sigmoid() - other.sigmoid()).abs() < 1e-6)).all())
+
+
+def probe_tiles(size_px: int) -> RGB:
+    """Blotches in the stains' colours, from coarse to fine. The legacy generator's stream never changes."""
+    rng = np.random.RandomState(0)
+    fields = [Image.fromarray(rng.rand(cells, cells).astype(np.float32)) for cells in PROBE_CELLS]
+    shares = np.stack([np.asarray(each.resize((size_px, size_px), Image.Resampling.NEAREST)) for each in fields])
+    return np.asarray(EOSIN_RGB + shares[..., None] * (HAEMATOXYLIN_RGB - EOSIN_RGB), np.uint8)
