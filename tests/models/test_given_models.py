@@ -91,7 +91,7 @@ def test_probabilities_of_exactly_0_and_1_stay_finite_and_in_order():
         (lambda x: (-x.mean((1, 2, 3))).log(), {}, "not a number"),
         (lambda x: x.mean((1, 2, 3)) - x.mean(), {}, "evaluation mode"),
         (lambda x: torch.rand(len(x)), {}, "evaluation mode"),
-        (lambda x: nn.Linear(5, 1)(x), {}, "failed on tiles of 56 px"),
+        (lambda x: nn.Linear(5, 1)(x), {}, "failed on 3 tiles of 56 px"),
     ],
 )
 def test_a_model_whose_output_is_unclear_is_refused(network, fields, message):
@@ -188,7 +188,7 @@ def test_a_vendors_card_is_read_beside_its_files_and_cannot_name_code(store, fol
     (folder / "vendor").mkdir()
     shutil.copy(folder / "small.pt", folder / "vendor/v.pt")
     (folder / "vendor/card.yaml").write_text(
-        "file: v.pt\noutput: logit\nclasses: [benign, tumour]\nthreshold: 0.9\ntrained_on: none"
+        "file: v.pt\nbatch_size: 2\noutput: logit\nclasses: [benign, tumour]\nthreshold: 0.9\ntrained_on: none"
     )
 
     card = stage(store, folder, {"card": "vendor/card.yaml", "threshold": 0.25}).card

@@ -49,7 +49,7 @@ CARD = {"output": "logit", "classes": ["benign", "tumour"], "mean": MEAN, "std":
 FORMS = {
     "factory": {"factory": "my_model.py:build"},
     "export": {"file": "small.pt2"},
-    "torchscript": {"file": "small.pt"},
+    "torchscript": {"file": "small.pt", "batch_size": 2},
     "onnx": {"file": "small.onnx"},
 }
 TISSUE = {"label": {"from": "slides", "column": "tissue", "positive": "tumour"}, "attributes": ["site"]}
@@ -98,15 +98,15 @@ def handed_over(tmp_path_factory):
     )
     (folder / "layers.py").write_text(NETWORK)
     (folder / "my_model.py").write_text(FACTORY)
-    inputs = torch.cat([inputs_of(path, [(56, 56), (112, 112)]) for path in training["slide"]])
-    labels = torch.tensor((training["tissue"] == "tumour").to_numpy()).long().repeat_interleave(2)
+    inputs = torch.cat([inputs_of(path, [(at, at) for at in range(0, 224, SIZE_PX)]) for path in training["slide"]])
+    labels = torch.tensor((training["tissue"] == "tumour").to_numpy()).long().repeat_interleave(4)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         network = runpy.run_path(str(folder / "layers.py"), run_name="layers")["Small"]()
-        optimiser = torch.optim.Adam(network.parameters(), 0.02)
-        for _ in range(40):
+        optimiser = torch.optim.Adam(network.parameters(), 0.005)
+        for rows in torch.randint(len(inputs), (400, 32)):
             optimiser.zero_grad()
-            torch.nn.functional.cross_entropy(network(inputs), labels).backward()
+            torch.nn.functional.cross_entropy(network(inputs[rows]), labels[rows]).backward()
             optimiser.step()
     torch.save(network.eval().state_dict(), folder / "small.pth")
     with warnings.catch_warnings(action="ignore"):

@@ -72,7 +72,11 @@ def _file_named_by(model: GivenSpec) -> str | None:
 
 
 def _source(store: Store, model: GivenSpec, study_path: Path) -> NetworkSource:
-    fields: dict[str, object] = {"form": model.form, "outputs": max(1, len(model.classes))}
+    fields: dict[str, object] = {
+        "form": model.form,
+        "outputs": max(1, len(model.classes)),
+        "batch_size": model.batch_size,
+    }
     fields["name"] = model.source.rpartition(":")[2] if model.factory else model.timm or model.torchvision or ""
     if typed := _file_named_by(model):
         require_file(path := locate(typed, study_path), MAX_ONNX_BYTES if model.form == "onnx" else MAX_MODEL_BYTES)

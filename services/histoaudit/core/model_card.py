@@ -49,6 +49,7 @@ class NetworkSource(Schema):
     path: str = ""  # of a factory, which runs where it lies, beside the files that it reads
     data: str = ""  # key of the file, of the weights, or of a closed product's scores
     outputs: int = 1
+    batch_size: int | None = None  # the only one that it takes, where its file does not say
     code_sha256: str = ""  # must be trusted before it is loaded; empty if nothing in it runs as code
 
 

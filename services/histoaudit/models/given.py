@@ -2,6 +2,7 @@
 
 import io
 import os
+import textwrap
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -67,8 +68,9 @@ def as_users_fault(what: str) -> Iterator[None]:
     except (InputError, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
-        said = " ".join(str(error).split())
-        said = said if len(said) <= MAX_MESSAGE_CHARACTERS else f"... {said[-MAX_MESSAGE_CHARACTERS:]}"
+        said = textwrap.shorten(
+            str(error).rpartition("RuntimeError:")[2], MAX_MESSAGE_CHARACTERS
+        )  # past a script's trace
         raise InputError(f"The model {what} ({type(error).__name__}: {said}).", "bad_model") from error
 
 

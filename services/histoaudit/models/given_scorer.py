@@ -32,9 +32,9 @@ class GivenScorer:
         return (as_pixels(pixels, self.device).contiguous().div_(255) - self._mean).div_(self._std)
 
     def logits(self, inputs: Tensor) -> Tensor:
-        size = self.network.batch_size or len(inputs)
+        size = self.network.batch_size or self.card.source.batch_size or len(inputs)
         padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
-        with as_users_fault(f"failed on tiles of {inputs.shape[2]} px; check 'size_px'"):
+        with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; check 'size_px' and 'batch_size'"):
             outputs = [self._table(self.network.run(part), size) for part in padded.split(size)]
         return self._log_odds(torch.cat(outputs)[: len(inputs)]).float()
 

@@ -83,6 +83,7 @@ class GivenSpec(BaseModelSpec):
     positive: Name | None = None
     threshold: float | None = None
     aggregate: Aggregate = "median"
+    batch_size: int | None = Field(None, ge=1, le=4096)
     layer: Name | None = None
     trained_on: Name | None = None
     scores: Name | None = None
