@@ -80,6 +80,20 @@ def test_guided_gradcam_matches_captum_for_both_classes(architecture, tiles):
             parameter.data.neg_()  # now captum explains the other class
 
 
+def test_explaining_leaves_the_network_and_its_gradients_as_they_were(tiles):
+    scorer, inputs = Scorer(settled_network("resnet18", tiles), CPU), as_input(tiles[:1], CPU)
+
+    def logit_and_gradient():
+        with torch.enable_grad():
+            logit = scorer.logits_of(scorer.trunk(watched := inputs.clone().requires_grad_()))
+            return logit, torch.autograd.grad(logit.sum(), watched)[0]
+
+    before = logit_and_gradient()
+    GuidedGradCam(scorer)(inputs)
+
+    assert all(map(torch.equal, before, logit_and_gradient()))
+
+
 def test_the_predicted_class_is_explained_by_default(tiles):
     scorer, inputs = Scorer(settled_network("resnet18", tiles), CPU), as_input(tiles, CPU)
     scorer.head.bias -= scorer(inputs).mean()

@@ -18,6 +18,7 @@ from histoaudit.study.loading import load_study
 from tests.support.cohorts import HOSTILE_SITE
 from tests.support.drawings import asap_xml, geojson, square
 from tests.support.needs import histoaudit
+from tests.support.slides import skin, write_mirax
 
 TUMOUR = {"label": {"from": "annotation", "positive": "Tumor"}}
 DRIVER = {"label": {"from": "slides", "column": "driver"}, "attributes": ["site"], "relies_on": "nuclei"}
@@ -84,6 +85,17 @@ def test_every_problem_is_listed_at_once_with_its_file_and_line(tmp_path):
 def test_a_study_that_cannot_be_read_at_all_is_one_problem(tmp_path):
     (problem,) = check_study(tmp_path / "absent.yaml", tmp_path).problems
     assert "absent.yaml: no such file" in problem.message
+
+
+def test_a_slide_of_several_files_is_a_copy_only_if_its_pixels_are(tmp_path):
+    study = cohort(tmp_path, 12, {"t": DRIVER}, folds=2)
+    for number, left in enumerate((1000, 1010, 1000)):
+        write_mirax(tmp_path / f"{number}.mrxs", skin(128, 128, (left, 1900)))
+    edit_table(tmp_path, slide={number: f"{number}.mrxs" for number in range(3)})
+
+    (problem,) = check_study(study).problems
+
+    assert "2.mrxs: is a copy of 0.mrxs" in problem.message
 
 
 def powers(outlook):

@@ -27,7 +27,7 @@ def check(
     with ProgressBars() as bars:
         result = check_study(study, out, monitor=bars)
     if result.slides:
-        print(f"{result.slides} slides of {result.patients} patients{' could be read' * bool(result.problems)}.")
+        print(f"{result.slides} slides of {result.patients} patients were checked.")
     for note in result.notes:
         print(note)
     for task in result.tasks:

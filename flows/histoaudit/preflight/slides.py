@@ -15,6 +15,7 @@ import shapely
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.places import is_remote
 from histoaudit.core.recipes import TileShape
+from histoaudit.core.slide_files import find_slide
 from histoaudit.imaging.filters import tissue_mask
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide, read_header
@@ -78,11 +79,12 @@ def _on_tissue(slide: Slide, outlines: Outlines, rng: np.random.Generator) -> bo
 
 
 def _likeness(address: str) -> str:
-    """The file's size, start, middle and end. Two scans never agree in all of those."""
-    if is_remote(address) or not (path := Path(address)).is_file():
+    """The size, start, middle and end of the slide's largest file. Two scans never agree in all of those."""
+    if is_remote(address) or (files := find_slide(address)).kind == "tiles":
         return ""
-    digest, size = hashlib.sha256(), path.stat().st_size
-    with path.open("rb") as file:
+    size, path = max((part.size_bytes, part.address) for part in files.parts)
+    digest = hashlib.sha256()
+    with Path(path).open("rb") as file:
         for offset in (0, size // 2, max(0, size - ENDS_BYTES)):
             file.seek(offset)
             digest.update(file.read(ENDS_BYTES))
