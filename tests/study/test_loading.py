@@ -77,6 +77,7 @@ def test_a_table_reads_the_same_however_it_was_saved(load, saved):
         ("c.png,8", "c.png,7.0", "line 4: patients '7.0' and '7' differ only"),
         ("c.png,8", "c.png,7\u200b", "line 4: patients '7\u200b' and '7' differ only"),
         ("B,,no", "B,,Y", "'Y', which may be another spelling of 'yes'"),
+        ("b.png,7", "b.png,1.23457E+11", "line 3: .* that a spreadsheet rounded"),
         ("b.png,7", "b.png,", "line 3: 'patient' is empty"),
         ("b.png,7", "b.png,N/A", "line 3: 'N/A' names no patient"),
         ("0.25,no", "0.25,yes", "one class only"),

@@ -40,6 +40,19 @@ def test_ellipses_are_not_read_as_polygons_and_algorithm_layers_not_at_all():
     assert list(layers.areas) == ["Layer 39256", "Layer 39963"]
 
 
+def test_two_corners_make_a_rectangle_and_arrows_rulers_and_pins_have_no_area(tmp_path):
+    corners = '<Vertex X="10" Y="10"/><Vertex X="30" Y="50"/>'
+    shapes = {1: corners} | dict.fromkeys((3, 4, 5), corners + '<Vertex X="900" Y="0"/>')
+    regions = "".join(f'<Region Type="{kind}"><Vertices>{each}</Vertices></Region>' for kind, each in shapes.items())
+    (tmp_path / "a.xml").write_text(
+        f'<Annotations><Annotation Id="1"><Regions>{regions}</Regions></Annotation></Annotations>'
+    )
+
+    outlines = read_outlines(tmp_path / "a.xml")
+
+    assert (outlines.areas["Layer 1"].area, outlines.without_area) == (20 * 40, 3)
+
+
 def test_a_hole_is_removed_an_island_in_it_stays_and_a_bow_tie_is_repaired(tmp_path):
     bow_tie = np.array([[200, 0], [220, 20], [220, 0], [200, 20]], float)
     write_imagescope(
@@ -95,6 +108,7 @@ def test_a_named_negative_class_and_a_scope():
         ("EGFR", NEGATIVE),
         ("NA", UNLABELLED),
         ("Not Reported", UNLABELLED),
+        ("not sequenced", UNLABELLED),
         ("#REF!", UNLABELLED),
         ("", UNLABELLED),
     ],

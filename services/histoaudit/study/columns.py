@@ -1,5 +1,6 @@
 """Cleans the columns that slide tables and score tables share: patients, cohorts and attributes."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from histoaudit.core.results import INTERNAL
 from histoaudit.study.barcodes import patient_of
 from histoaudit.study.tables import Table, first_line
 from histoaudit.study.text import column_key, folded, is_unknown, listed
+
+ROUNDED_BY_EXCEL = re.compile(r"\d([.,]\d+)?E\+\d\d")
 
 
 def mapped(values: pd.Series, function: Callable[[str], Any]) -> pd.Series:
@@ -41,6 +44,9 @@ def patients_in(table: Table, name: str) -> pd.Series:
         raise table.refusal(
             unknown, lambda line: f"'{patients[line]}' names no patient. Give each row's patient.", "empty_cell"
         )
+    if (rounded := mapped(patients, lambda text: bool(ROUNDED_BY_EXCEL.fullmatch(text)))).any():
+        remedy = "a long number that a spreadsheet rounded. Export the column again, as text."
+        raise table.refusal(rounded, lambda line: f"the patient '{patients[line]}' is {remedy}", "ambiguous_patient")
     spellings: dict[str, str] = {}
     for patient in patients.unique():
         if (other := spellings.setdefault(folded(patient), patient)) != patient:

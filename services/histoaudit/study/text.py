@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 # What R, pandas, Excel, the GDC and people write for a missing value.
 UNKNOWN = re.compile(
-    r"|na|n/a|n\.a|<na>|nan|null|missing|unknown|unk|pending|indeterminate|\?+|'?-+"
-    r"|not (available|applicable|reported|evaluated|tested|done|known|assessed)"
+    r"|na|n/a|n\.a|<na>|nan|null|missing|unknown|unk|pending|indeterminate|undetermined|tbd|\?+|'?-+"
+    r"|not (available|applicable|reported|evaluated|tested|done|known|assessed|determined|performed|sequenced)"
     r"|\[(not .*|unknown|discrepancy|pending)\]|#(n/a|value!|ref!|div/0!|num!|name\?|null!)"
 )
 NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
