@@ -24,9 +24,9 @@ def timed(segmenter: Segmenter, pixels: np.ndarray, turns: int) -> tuple[float, 
     segmenter.segment(pixels[:80, :80], MPP)  # warms up
     seconds = []
     for _ in range(turns):
-        started = time.perf_counter()
+        started = time.process_time()
         found = segmenter.segment(pixels, MPP).resized(pixels.shape[:2])
-        seconds.append(time.perf_counter() - started)
+        seconds.append(time.process_time() - started)
     return statistics.median(seconds), len(found)
 
 
@@ -34,12 +34,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a trained light segmenter, whose post-processing has nuclei to split")
     parser.add_argument("--image", type=Path, default=min(FIELDS.glob("*.jpg"), default=None), help="H&E at 20x")
-    arguments, settings = parser.parse_args(), Settings(threads=1)
+    arguments, settings = parser.parse_args(), Settings(threads=1, device="cpu")
     pixels = np.array(Image.open(arguments.image))[:SIDE_PX, :SIDE_PX]
     hovernet = NeuralSegmenter(HoverNet("fast", len(PANNUKE_TYPES)), 0.25, PANNUKE_TYPES, settings.device, 1)
     with threadpool_limits(1):
         slowest, _ = timed(hovernet, pixels, 1)
-        print("| Segmenter | Seconds | Nuclei | Times faster |\n|---|---|---|---|")
+        print("| Segmenter | CPU seconds | Nuclei | Times faster |\n|---|---|---|---|")
         print(f"| HoVer-Net, fast mode, random weights | {slowest:.2f} | | 1 |")
         for name, weights in (("Light", arguments.model.read_bytes()), ("Watershed", None)):
             seconds, count = timed(open_segmenter(weights, settings), pixels, TURNS)

@@ -18,8 +18,8 @@ from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import TiledSlide
 from histoaudit.report import review
 from histoaudit.report.display_items import DisplayItem
-from histoaudit.report.paper_figures import SlideMap
-from histoaudit.report.paper_items import PaperExhibits, display_items, suffixes
+from histoaudit.report.paper_figures import PaperExhibits, SlideMap
+from histoaudit.report.paper_items import display_items, suffixes
 from histoaudit.study.loading import Study
 from histoaudit.study.spreadsheets import to_csv
 
@@ -84,6 +84,8 @@ def _exhibits(study: Study, reproduced: Reproduced) -> PaperExhibits:
         [_slide_map(study, slides[name], reproduced, tiles) for name in _slides_to_show(tiles)],
         tile_exhibits(explained.join(models.explain(explained)).loc[surest.index]),
         surest[TILE_FACTS],
+        models.recipe.size_px * models.recipe.mpp,
+        reproduced.masks,
     )
 
 
@@ -120,6 +122,7 @@ def _slide_map(study: Study, slide: TiledSlide, reproduced: Reproduced, labelled
         current_session().store.get(slide.manifest.objects["thumbnail"]),
         (facts["rows"], facts["columns"]),
         facts["side_level0_px"],
+        facts["slide_mpp"],
         tiles[["x", "y", "score", "label"]],
         [shapely.get_coordinates(ring) for ring in rings],
         regions,

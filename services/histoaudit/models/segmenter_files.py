@@ -98,8 +98,8 @@ def _from_checkpoint(path: Path, outputs: Sequence[str]) -> bytes:
     if type_count != len(outputs):
         raise InputError(
             f"{path}: tells {type_count} nucleus types apart, and {len(outputs)} are named. The numbers mean "
-            "different types in each checkpoint, so name types 1, 2, ... in order (--types, or 'types' under "
-            "'nuclei'), or write 'pannuke'.",
+            "different types in each checkpoint, so name types 1, 2, ... in order, or write 'pannuke': with "
+            "--model-types or --teacher-types, or as 'types' under a study's 'nuclei'.",
             "unnamed_types",
         )
     for name in [name for name in weights if name.endswith("running_mean")]:  # absent if converted from TensorFlow

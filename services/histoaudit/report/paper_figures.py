@@ -1,6 +1,7 @@
 """The equivalents of the paper's figures."""
 
 import io
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,10 +14,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
+from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
 from PIL import Image
 from scipy.special import expit
 
+from histoaudit.core.nuclei import FeatureSource, type_colour
 from histoaudit.core.paper import PaperClaim, PaperTask
 from histoaudit.core.provenance import Split
 from histoaudit.core.results import INTERNAL
@@ -45,6 +48,7 @@ class SlideMap:
     thumbnail: bytes  # covers exactly the tile grid
     grid_shape: tuple[int, int]
     side_px: int
+    mpp: float
     tiles: pd.DataFrame  # x, y, score, and label: 1, 0, or negative for none
     outlines: list[NDArray[Any]]
     regions: pd.DataFrame  # x, y, width, height, truth and score
@@ -60,12 +64,24 @@ class SlideMap:
             axes.imshow(grid, SCORE_COLOURS, vmin=0, vmax=1, extent=extent, interpolation="nearest", alpha=opacity)
         axes.add_collection(LineCollection(self.outlines, colors="black", linewidths=1), autolim=False)
         axes.set(title=title, xticks=[], yticks=[], frame_on=False)
+        _scale_bar(axes, extent[1] * self.mpp)
 
     def show_regions(self, axes: Axes, positive: "pd.Series[bool]") -> None:
         for (x, y, width, height), is_positive in zip(
             self.regions[["x", "y", "width", "height"]].to_numpy(), positive, strict=True
         ):
             axes.add_patch(Rectangle((x, y), width, height, **_class_style(is_positive)))
+
+
+@dataclass(frozen=True)
+class PaperExhibits:
+    """Of a task's featured model."""
+
+    slides: list[SlideMap]
+    tiles: list[TileExhibit]
+    tile_facts: pd.DataFrame
+    tile_side_um: float
+    masks: FeatureSource
 
 
 def design(tasks: Sequence[tuple[PaperClaim, Split, SlideMap]]) -> Figured:
@@ -154,13 +170,18 @@ def heatmaps(task: PaperTask, slides: Sequence[SlideMap]) -> Figured:
     return Figured("Heatmaps", caption, data, draw(paint, WIDTH_IN, 2.6 * len(slides)))
 
 
-def confident_tiles(task: PaperTask, tiles: Sequence[TileExhibit], data: pd.DataFrame) -> Figured:
+def confident_tiles(task: PaperTask, shown: PaperExhibits) -> Figured:
+    tiles, masks = shown.tiles, shown.masks
     rows: dict[str, Callable[[TileExhibit], Image.Image]] = {
         "Tile": TileExhibit.picture,
         "Saliency": TileExhibit.salient,
     }
-    if all(tile.nuclei for tile in tiles):
-        rows["And nuclei"] = lambda tile: tile.outlined(tile.salient())
+    if has_masks := all(tile.nuclei for tile in tiles):
+        rows[masks.subject.capitalize()] = lambda tile: tile.outlined(tile.picture())
+    key = [
+        Patch(facecolor=f"#{bytes(type_colour(number)).hex()}", edgecolor="0.3", label=name)
+        for number, name in enumerate(masks.types * has_masks, start=1)
+    ]
 
     def paint(figure: Figure) -> None:
         panels = figure.subplots(len(rows), len(tiles), squeeze=False)
@@ -172,12 +193,18 @@ def confident_tiles(task: PaperTask, tiles: Sequence[TileExhibit], data: pd.Data
         for axes, tile in zip(panels[0], tiles, strict=True):
             name = task.claim.positive if tile.is_positive else task.claim.negative
             axes.set_title(f"{textwrap.fill(name, 20, max_lines=2)}\nscore {tile.probability:.3f}")
+        _scale_bar(panels[0, 0], shown.tile_side_um)
+        if key:
+            figure.legend(handles=key, loc="outside lower center", ncols=min(len(key), len(tiles)))
 
     caption = (
-        f"The held-out tiles of each class that {network_name(task.featured_model)} is surest of, one a patient; their "
-        "Guided Grad-CAM maps in yellow, for the class called; and the outlines of their nuclei, where there are any."
+        f"The held-out tiles of each class that {network_name(task.featured_model)} is surest of, one a patient, with "
+        f"their labels and their scores for {task.claim.positive}. Yellow is Guided Grad-CAM, for the class called."
+        + f" The {masks.subject} are from {masks.origin}."
+        * has_masks
     )
-    return Figured("What the model looks at", caption, data, draw(paint, 1.5 * len(tiles) + 0.3, 1.5 * len(rows) + 0.4))
+    height_in = 1.5 * len(rows) + 0.4 + 0.25 * math.ceil(len(key) / len(tiles))
+    return Figured("What the model looks at", caption, shown.tile_facts, draw(paint, 1.5 * len(tiles) + 0.3, height_in))
 
 
 def slides_against_regions(task: PaperTask) -> Figured:
@@ -205,6 +232,24 @@ def slides_against_regions(task: PaperTask) -> Figured:
         f"The dotted line is chance. Bars are {INTERVALS}",
         data,
         draw(paint, 7.5, 3),
+    )
+
+
+def _scale_bar(axes: Axes, width_um: float) -> None:
+    """The longest round length within a third of the picture."""
+    power = 10 ** math.floor(math.log10(width_um / 3))
+    length_um = max(step * power for step in (1, 2, 5) if step * power <= width_um / 3)
+    label = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+    axes.add_artist(
+        AnchoredSizeBar(
+            axes.transAxes,
+            length_um / width_um,
+            label,
+            "lower right",
+            pad=0.2,
+            size_vertical=0.008,
+            fontproperties={"size": 7},
+        )
     )
 
 

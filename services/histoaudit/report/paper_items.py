@@ -2,9 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import pandas as pd
 
 from histoaudit.core.paper import PaperTask, Role
 from histoaudit.core.results import INTERNAL
@@ -12,20 +9,10 @@ from histoaudit.core.study_result import StudyResult
 from histoaudit.report import paper_figures, paper_tables
 from histoaudit.report.display_items import DisplayItem
 from histoaudit.report.drawing import draw_table
-from histoaudit.report.figures import TileExhibit
-from histoaudit.report.paper_figures import Figured, SlideMap
+from histoaudit.report.paper_figures import Figured, PaperExhibits
 from histoaudit.report.paper_tables import Tabled
 
 MAX_TASKS_IN_FIGURE_1 = 6
-
-
-@dataclass(frozen=True)
-class PaperExhibits:
-    """Of a task's featured model."""
-
-    slides: list[SlideMap]
-    tiles: list[TileExhibit]
-    tile_facts: pd.DataFrame
 
 
 def display_items(result: StudyResult, exhibits: Sequence[PaperExhibits]) -> list[DisplayItem]:
@@ -55,7 +42,7 @@ def suffixes(tasks: Sequence[PaperTask]) -> Iterator[str]:
 def _of_task(
     result: StudyResult, task: PaperTask, shown: PaperExhibits
 ) -> Iterator[tuple[str, Tabled | Figured | None]]:
-    role, tiles = task.claim.role, paper_figures.confident_tiles(task, shown.tiles, shown.tile_facts)
+    role, tiles = task.claim.role, paper_figures.confident_tiles(task, shown)
     match role:
         case "molecular":
             sequenced = [slide for slide in shown.slides if len(slide.regions)]
