@@ -62,13 +62,13 @@ def unsettle(network, seed=0):
     return network.eval()
 
 
-def discs(seed, side_px=384):
+def discs(seed, side_px=384, tries=69):
     """Large pale nuclei and small dark ones on pink, at 0.25 um. Some touch."""
     rng = np.random.default_rng(seed)
     y, x = np.indices((side_px, side_px))
     numbers, kinds = np.zeros((side_px, side_px), np.int32), np.zeros((side_px, side_px), np.uint8)
     pixels = np.full((side_px, side_px, 3), (225, 150, 190), float)
-    for number in range(1, 70):
+    for number in range(1, tries + 1):
         kind, centre = rng.integers(1, 3), rng.integers(side_px, size=2)
         radius, colour = ((18, (120, 80, 170)), (11, (55, 30, 105)))[kind - 1]
         depth = radius - np.hypot(y - centre[0], x - centre[1])

@@ -94,8 +94,9 @@ def s3_settings(minio_server):
     }
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def prefect_server(tmp_path_factory):
+    """Each module's own, since some tests read all of its records."""
     home, port = tmp_path_factory.mktemp("prefect"), free_port()
     command = [Path(sys.executable).with_name("prefect"), "server", "start", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--analytics-off", "--no-ui"]

@@ -19,6 +19,8 @@ from histoaudit.phantom.lung_cohort import write_lung_cohort
 from histoaudit.phantom.lung_patients import EXTERNAL, Group
 from tests.support.cohorts import edit_study
 
+pytestmark = pytest.mark.usefixtures("shared_prefect")
+
 HOSTILE_COHORT = "=1+1 $x^$ <b>"
 GROUPS = (
     Group(10, 9),
@@ -53,13 +55,18 @@ def study(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(study, tmp_path_factory):
+def run(study, tmp_path_factory, shared_prefect):
     return run_study(study, tmp_path_factory.mktemp("paper"))
 
 
 @pytest.fixture
 def out(run):
     return run.report.parent
+
+
+def with_one_task(path, name, model, **changes):
+    task = yaml.safe_load(path.read_text())["tasks"][name] | changes
+    edit_study(path, tasks={name: task}, models=[model], annotations={"ignore": ["Sheet"]})
 
 
 @pytest.mark.parametrize("stem", NUMBERED)
@@ -70,6 +77,15 @@ def test_each_table_and_figure_is_written_three_ways_and_shown(out, stem):
     assert ElementTree.parse(path.with_suffix(".svg")).findall(".//{*}text")
     assert np.asarray(Image.open(path.with_suffix(".png"))).std() > 10
     assert f'id="{stem}"' in (out / "report.html").read_text()
+
+
+def test_figures_of_tissue_have_a_scale_and_name_the_types_of_nuclei(run, out):
+    heatmaps, tiles = (
+        [each.text for each in ElementTree.parse(out / f"paper/figure_{n}.svg").findall(".//{*}text")] for n in (4, 5)
+    )
+
+    assert {"10 µm", *run.audits[-1].nuclei.types} <= set(tiles)  # of a tile of 32 µm
+    assert sum(text.endswith(" µm") for text in heatmaps) == 4
 
 
 def test_users_text_is_no_formula_and_no_markup(out):
@@ -183,7 +199,7 @@ def test_the_report_says_what_ran_and_on_which_bytes(study, run):
 def test_one_pass_changes_the_regions_scores_and_not_the_slides(study, run, out, tmp_path, monkeypatch):
     monkeypatch.setenv("HISTOAUDIT_STORE", str(out / "store"))
     spec, path = yaml.safe_load(study.read_text()), shutil.copyfile(study, study.with_name("one_pass.yaml"))
-    edit_study(path, tasks={"kras": spec["tasks"]["kras"] | {"region_score": "one_pass"}}, models=spec["models"][1:])
+    with_one_task(path, "kras", spec["models"][1], region_score="one_pass")
 
     slides, regions, *_ = run_study(path, tmp_path).result.paper[0].reproductions[0].metrics
 
@@ -203,7 +219,7 @@ def test_a_copy_of_a_slide_that_always_trains_stops_both_and_old_tables_go(study
     tested = slides[slides["slide"].isin(pd.read_csv(out / "paper/figure_4.csv")["slide"])]["slide"].iloc[0]
     shutil.copyfile(cohort / tested, cohort / slides["slide"][slides["patient"].duplicated()].iloc[0])
     spec = yaml.safe_load(study.read_text())
-    edit_study(cohort / "study.yaml", tasks={"tumour": spec["tasks"]["tumour"]}, models=spec["models"][:1])
+    with_one_task(cohort / "study.yaml", "tumour", spec["models"][0])
     (again / "table_2.csv").write_text("edited by its owner")
 
     result = run_study(cohort / "study.yaml", tmp_path).result

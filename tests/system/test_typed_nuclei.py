@@ -26,7 +26,7 @@ from histoaudit.v1 import common_pb2, tiling_pb2
 from tests.support.needs import shared
 from tests.support.nuclei import DISC_TYPES, discs
 
-PATIENTS = 40
+PATIENTS = 72
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def cohort(tmp_path_factory):
     """The label shows only in the colour of the large nuclei."""
     folder = tmp_path_factory.mktemp("discs")
     for number in range(PATIENTS):
-        example = discs(100 + number, 256)
+        example = discs(100 + number, 128, tries=12)
         large = example.nuclei.type_map == 1
         example.pixels[large, 0] += 35 * (number % 2)
         Image.fromarray(example.pixels).save(folder / f"{number}.png")
@@ -49,10 +49,10 @@ def cohort(tmp_path_factory):
 def study_in(folder, relies_on, **more):
     study = {
         "slides": "slides.csv",
-        "tiles": {"size_px": 64, "stain": "none", "encoding": "png"},
+        "tiles": {"size_px": 32, "stain": "none", "encoding": "png"},
         "folds": 2,
-        "training": {"epochs": 8, "batch_size": 16, "learning_rate": 3e-4},
-        "sampling": {"masking_tiles": 2, "saliency_tiles": 1},
+        "training": {"epochs": 6, "batch_size": 16, "learning_rate": 3e-4},
+        "sampling": {"masking_tiles": 4, "saliency_tiles": 1},
         "tasks": {name: {"label": {"from": "slides", "column": "label"}, "relies_on": name} for name in relies_on},
     }
     (folder / "study.yaml").write_text(yaml.safe_dump(study | more, sort_keys=False))
@@ -64,7 +64,7 @@ def feature_check(audit):
 
 
 def test_masking_finds_the_type_that_carries_the_label_from_a_segmenter_files_or_masks(
-    cohort, light_segmenter, tmp_path
+    cohort, light_segmenter, shared_prefect, tmp_path
 ):
     nuclei = {"model": str(light_segmenter), "tumour": "Large"}
 
