@@ -125,7 +125,7 @@ def tile(
     ] = "macenko",
     encoding: Annotated[Literal["jpeg", "png"], typer.Option(help="How the tiles are stored.")] = "jpeg",
     annotation: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="ImageScope outlines that label the tiles.")
+        Path | None, typer.Option(metavar="FILE", help="ImageScope, QuPath or ASAP outlines that label the tiles.")
     ] = None,
     reference: Annotated[str | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
 ) -> None:
