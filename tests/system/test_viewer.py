@@ -215,9 +215,9 @@ def test_a_slide_that_changed_or_moved_is_not_shown(tissue_run, tmp_path):
     kept = shutil.move(first, tmp_path)
     try:
         with view_run(tissue_run) as address:
-            moved = httpx.get(f"{address}slides/0", trust_env=False)
+            moved = httpx.get(f"{address}audits/0/slides/0/slide", trust_env=False)
             shutil.copyfile(second, first)
-            changed = httpx.get(f"{address}slides/0/image/0/0/0", trust_env=False)
+            changed = httpx.get(f"{address}audits/0/slides/0/slide/image/0/0/0", trust_env=False)
     finally:
         shutil.move(kept, first)
 
