@@ -16,15 +16,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 from histoaudit.api.weights import stage_model
-from histoaudit.attribution.any_network import GradCamAtLayer, Occlusion
+from histoaudit.attribution.any_network import GradCamAtLayer, Occlusion, explainer_for
 from histoaudit.core.errors import InputError
 from histoaudit.core.model_card import GivenCard, NetworkSource
 from histoaudit.core.settings import Settings
 from histoaudit.models.checkpoints import read_model
+from histoaudit.models.device import on_device
 from histoaudit.models.given import Network
 from histoaudit.models.given_scorer import GivenScorer, probe_tiles
 from histoaudit.study.loading import load_study
 from tests.support.given_models import CARD, FORMS, SIZE_PX, small_network, write_study
+from tests.support.nuclei import needs_gpu
 
 CPU = torch.device("cpu")
 TILES = probe_tiles(SIZE_PX)
@@ -244,3 +246,15 @@ def test_occlusion_of_a_transformer_equals_captums_ablation():
 
     assert maps.max() > 1e-3
     torch.testing.assert_close(maps, nn.functional.interpolate((-falls).relu(), SIZE_PX, mode="bilinear"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("form", FORMS)
+def test_a_gpu_gives_the_cpus_scores_and_saliency(store, folder, form):
+    model = stage(store, folder, CARD | FORMS[form] | ({"layer": "stage"} if form == "factory" else {}))
+
+    def outputs(device):
+        scorer = model.scorer(device)
+        return scorer.score(TILES).detach().cpu(), explainer_for(scorer)(TILES)[0].cpu()
+
+    torch.testing.assert_close(on_device("cuda", 2, outputs), on_device("cpu", 2, outputs), atol=1e-4, rtol=1e-3)

@@ -91,20 +91,23 @@ def write_study(folder, models, name="study.yaml", tasks=None, **changes):
 def handed_over(tmp_path_factory):
     """A folder with one network, trained on 120 patients, in every form; and a table of 48 others."""
     folder, patients = tmp_path_factory.mktemp("given"), colon_patients()
-    training, tested = patients[:120], patients[120:168]
+    fields, tested = pd.read_csv(shared("colon/slides.csv")), patients[120:168]
+    training = fields[fields["patient"].isin(patients["patient"][:120])]
     training[["patient"]].to_csv(folder / "training.csv", index=False)
     tested.assign(site=["A", "B"] * 24, cohort=["internal"] * 40 + ["later"] * 8).to_csv(
         folder / "slides.csv", index=False
     )
     (folder / "layers.py").write_text(NETWORK)
     (folder / "my_model.py").write_text(FACTORY)
-    inputs = torch.cat([inputs_of(path, [(at, at) for at in range(0, 224, SIZE_PX)]) for path in training["slide"]])
+    inputs = torch.cat(
+        [inputs_of(shared("colon") / path, [(at, at) for at in range(0, 224, SIZE_PX)]) for path in training["slide"]]
+    )
     labels = torch.tensor((training["tissue"] == "tumour").to_numpy()).long().repeat_interleave(4)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         network = runpy.run_path(str(folder / "layers.py"), run_name="layers")["Small"]()
-        optimiser = torch.optim.Adam(network.parameters(), 0.005)
-        for rows in torch.randint(len(inputs), (400, 32)):
+        optimiser = torch.optim.Adam(network.parameters(), 0.01)
+        for rows in torch.randint(len(inputs), (1000, 32)):
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(network(inputs[rows]), labels[rows]).backward()
             optimiser.step()

@@ -3,6 +3,9 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -25,7 +28,7 @@ from tests.support.given_models import (
     small_network,
     write_study,
 )
-from tests.support.needs import histoaudit
+from tests.support.needs import ROOT, histoaudit, shared
 from tests.support.tissue_study import write_outline
 
 pytestmark = pytest.mark.usefixtures("shared_prefect")
@@ -265,3 +268,20 @@ def test_a_model_of_outlined_tissue_needs_the_new_slides_outlines(small_run, sma
     assert 0 < inside.prediction.tiles < whole.prediction.tiles
     assert ["does not cover" in each.prediction.scope for each in (inside, whole)] == [False, True]
     assert "not shown to localise" in (tmp_path / f"{slide.stem}.geojson").read_text()
+
+
+def test_the_manuals_example_goes_from_a_checkpoint_to_a_prediction(tmp_path):
+    page = (ROOT / "docs/own_model.md").read_text().partition("## Forms")[0]
+    prepare, study, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "shared").symlink_to(shared("").parent)
+    (home := tmp_path / "clone").mkdir()
+    script = f"{prepare}cat > lab/study.yaml <<'END'\n{study}END\n{commands}"
+    script = script.replace(".venv/bin", str(Path(sys.executable).parent)).replace("examples/", f"{ROOT}/examples/")
+
+    done = subprocess.run(["sh", "-ec", script], cwd=home, capture_output=True, text=True, timeout=900)
+
+    assert done.returncode == 0, done.stderr
+    result = json.loads((home / "lab/results/audit.json").read_text())
+    assert result["audits"][0]["auroc"]["low"] > 0.7
+    assert "It reproduced the scores" in result["predictors"][0]["description"]
+    assert pd.read_csv(home / "lab/new/predictions.csv")["verdict"].item() == result["audits"][0]["verdict"]
