@@ -8,7 +8,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos pro
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -68,9 +68,9 @@ bench: install
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.large_slide
 
-calibrate: calibrate-scores calibrate-pixels
+calibrate: calibrate-scores calibrate-bags calibrate-pixels
 
-calibrate-scores calibrate-pixels: calibrate-%: install
+calibrate-scores calibrate-bags calibrate-pixels: calibrate-%: install
 	$(BIN)/python -m benchmarks.calibration.$* --write
 
 lock: install

@@ -11,10 +11,12 @@ from histoaudit.core.preflight import Preflight
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import FilterStep
 from histoaudit.core.settings import load_settings
+from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store, encode_json
 from histoaudit.study.problems import Problems
 
 if TYPE_CHECKING:
+    from histoaudit.flows.plan import StagedModel
     from histoaudit.preflight.cost import Speed
     from histoaudit.report.check_page import OutlinedSlide
     from histoaudit.study.loading import Study
@@ -52,8 +54,9 @@ def _look_ahead(
     from histoaudit.preflight.pictures import outlined_slides
 
     settings = load_settings()
-    speed = _check_other_files(study, problems)
-    glimpses = glimpse_all(study, problems, settings.threads, monitor)
+    speed, staged, of_files = _check_other_files(study, problems)
+    has_pixels = any(model.has_pixels for model in study.spec.models)
+    glimpses = glimpse_all(study, problems, settings.threads, monitor, None if has_pixels else of_files)
     usable, tasks, units = with_usable_slides(study, glimpses), [], {}
     later = Problems() if problems.found else problems  # a task may fail only because rows were set aside
     monitor.begin(STEP, len(study.spec.tasks))
@@ -69,7 +72,9 @@ def _look_ahead(
         patients=study.slides["patient"].nunique(),
         notes=(*study.notes, *map(_lost_to, study.filtered)),
         tasks=tuple(tasks),
-        cost=cost_of(study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, speed, settings.threads)
+        cost=cost_of(
+            study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, speed, settings.threads, staged
+        )
         if tasks
         else None,
     )
@@ -81,8 +86,13 @@ def _lost_to(step: FilterStep) -> str:
     return f"The filter '{step.rule}' leaves out {lost}."
 
 
-def _check_other_files(study: "Study", problems: Problems) -> "Speed | None":
-    """They are read as a run would read them, into a store that is thrown away. Returns the models' speed."""
+def _check_other_files(
+    study: "Study", problems: Problems
+) -> tuple["Speed | None", dict[str, "StagedModel"], dict[str, Manifest]]:
+    """They are read as a run would read them, into a store that is thrown away.
+
+    Returns the models' speed, the models, and each slide's feature file.
+    """
     from histoaudit.api.expectations import stage_expectations
     from histoaudit.api.weights import stage_model
     from histoaudit.preflight.cost import time_networks
@@ -99,12 +109,14 @@ def _check_other_files(study: "Study", problems: Problems) -> "Speed | None":
             with problems.noted():
                 is_downloaded = isinstance(model, NetworkSpec) and model.weights == IMAGENET
                 if not is_downloaded and any(map(model.is_for, study.spec.tasks)):
-                    staged[model.name] = stage_model(store, study, model, settings)
+                    staged[model.name] = stage_model(store, study, model, settings, keep_files=False)
                     if seen := staged[model.name].seen_patients:
                         message = f"the model '{model.name}' was trained on patients {listed(seen)}. Leave them out."
                         problems.add(f"{study.path}: {message}", "leakage")
+        files = (pair for each in staged.values() if each.features for pair in each.features.files.items())
+        of_files = {slide: store.get_json(key, Manifest) for slide, key in files}
         speed = time_networks(study.spec, store, staged, settings)
     for typed in study.spec.stain_references:
         with problems.noted():
             reference_from(locate_slide(typed, study.path))
-    return speed
+    return speed, staged, of_files

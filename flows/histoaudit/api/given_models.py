@@ -9,7 +9,7 @@ import torch
 from histoaudit.attribution.any_network import GradCamAtLayer
 from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.files import file_sha256, require_file
-from histoaudit.core.model_card import FORMS_THAT_ARE_CODE, GIVEN_STAGE, GivenCard, NetworkSource
+from histoaudit.core.model_card import FORMS_THAT_ARE_CODE, GIVEN_STAGE, BagInput, GivenCard, NetworkSource
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Product, Stage
@@ -18,7 +18,8 @@ from histoaudit.core.tables import put_table
 from histoaudit.flows.plan import StagedModel
 from histoaudit.models.device import on_device
 from histoaudit.models.given import as_users_fault, load_network
-from histoaudit.models.given_scorer import GivenScorer, agree, log_odds, probe_tiles
+from histoaudit.models.given_head import given_scorer
+from histoaudit.models.given_scorer import agree, log_odds, probe_tiles
 from histoaudit.models.pretrained import read_tensors
 from histoaudit.study.classes import NEGATIVE, POSITIVE
 from histoaudit.study.cohort import locate, users_column
@@ -37,11 +38,15 @@ MAX_ONNX_BYTES = 2 << 30  # what one protobuf message can hold
 CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-def stage_given(store: Store, study: Study, model: GivenSpec, settings: Settings) -> StagedModel:
+def stage_given(
+    store: Store, study: Study, model: GivenSpec, settings: Settings, bags: BagInput | None = None
+) -> StagedModel:
     with said_of(f"{study.path}, model '{model.name}' ({model.source})"):
         source = _source(store, model, study.path)
         cards = {
-            name: _card(study, model, source, task) for name, task in study.spec.tasks.items() if model.is_for(name)
+            name: _card(study, model, source, task).model_copy(update={"bags": bags})
+            for name, task in study.spec.tasks.items()
+            if model.is_for(name)
         }
         own = (
             read_own_scores(locate(model.scores, study.path), study.slides, model.speaks_in_logits)
@@ -149,12 +154,12 @@ def _tried(
 ) -> dict[str, GivenCard]:
     data = store.get(source.data) if source.data else b""
     network = load_network(source, data, [source.code_sha256], device)
-    scorers = {name: GivenScorer(network, card, device) for name, card in cards.items()}
+    scorers = {name: given_scorer(network, card, device) for name, card in cards.items()}
     probes, first = {name: scorer.probe() for name, scorer in scorers.items()}, next(iter(cards))
     if source.form == "factory":
         again = load_network(source, data, [source.code_sha256], device)
         if again.built_sha256 != network.built_sha256 or not agree(
-            GivenScorer(again, cards[first], device).probe(), probes[first]
+            given_scorer(again, cards[first], device).probe(), probes[first]
         ):
             raise InputError(
                 "it builds a different network each time, so some weights are random. Load every trained weight in "

@@ -54,7 +54,8 @@ def register_model(
         raise InputError(
             f"Another model or audit is registered as '{name}'. Choose another name, or --replace it.", "name_taken"
         )
-    for key in record.models:
+    encoder = record.predictor.bags.encoder if record.predictor.bags else ""
+    for key in filter(None, (*record.models, encoder)):
         for each in (*run.store.get_json(key, Manifest).objects.values(), key):
             run.store.copy_to(registry.store, each)
     registry.put(record)

@@ -10,17 +10,23 @@ from histoaudit.core.store import Store
 from histoaudit.flows.plan import StagedModel
 from histoaudit.study.cohort import locate
 from histoaudit.study.loading import Study
-from histoaudit.study.model_specs import IMAGENET, GivenSpec, ModelSpec, NetworkSpec
+from histoaudit.study.model_specs import IMAGENET, BagSpec, GivenSpec, ModelSpec, NetworkSpec
 
 INITIAL_WEIGHTS = Stage("initial_weights", version=1)
 MAX_WEIGHTS_BYTES = 2 << 30
 
 
-def stage_model(store: Store, study: Study, model: ModelSpec, settings: Settings) -> StagedModel:
+def stage_model(
+    store: Store, study: Study, model: ModelSpec, settings: Settings, keep_files: bool = True
+) -> StagedModel:
     if isinstance(model, GivenSpec):
         from histoaudit.api.given_models import stage_given
 
         return stage_given(store, study, model, settings)
+    if isinstance(model, BagSpec):
+        from histoaudit.api.bag_models import stage_bag_model
+
+        return stage_bag_model(store, study, model, settings, keep_files)
     return StagedModel(initial_weights=stage_weights(store, model, study.path))
 
 

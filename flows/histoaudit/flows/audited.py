@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from histoaudit.core.messages import to_message
-from histoaudit.core.results import ATTRIBUTE_COLUMN, MEASURED_COLUMN, Audit, Claim, TrainedFold
+from histoaudit.core.results import ATTRIBUTE_COLUMN, MEASURED_COLUMN, REGION_SCORE_COLUMN, Audit, Claim, TrainedFold
 from histoaudit.core.study_result import Predictor
 from histoaudit.core.tables import put_table
 from histoaudit.flows.calls import fan_out
@@ -34,7 +34,11 @@ class Audited:
 def audit_request(
     claim: Claim, dataset: Dataset, scored: pd.DataFrame, trained_on_patients: int | None
 ) -> statistics_pb2.AuditModelRequest:
-    extra = [name for name in scored.columns if name.startswith(ATTRIBUTE_COLUMN) or name in ("region", "truth")]
+    extra = [
+        name
+        for name in scored.columns
+        if name.startswith(ATTRIBUTE_COLUMN) or name in ("region", "truth", REGION_SCORE_COLUMN)
+    ]
     return statistics_pb2.AuditModelRequest(
         claim=to_message(claim, statistics_pb2.Claim),
         scores=put_table(current_session().store, scored[[*ROW_COLUMNS, "cohort", *extra]], "scores"),

@@ -10,8 +10,18 @@ import pandas as pd
 
 from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.paper import TEST_SET_COLUMN
-from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, KEPT, NO_REGION, TaskData, TileCount
-from histoaudit.core.tile_lists import TILE_VARIANTS
+from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.results import (
+    ATTRIBUTE_COLUMN,
+    EXTERNAL_FOLD,
+    FEATURE_SHARE_COLUMN,
+    INTERNAL,
+    KEPT,
+    NO_REGION,
+    TaskData,
+    TileCount,
+)
+from histoaudit.core.tile_lists import object_columns
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclusions
 from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
 from histoaudit.study.cohort import MEASURED_NAMES, users_column
@@ -45,6 +55,11 @@ class Dataset:
     missing_patients: Mapping[str, int]  # by cohort
     summary: TaskData
     seed: int
+
+    @property
+    def recipe(self) -> TileRecipe:
+        assert self.cohort.recipe is not None
+        return self.cohort.recipe
 
     @cached_property
     def labelled(self) -> pd.DataFrame:
@@ -174,7 +189,7 @@ def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: T
     per_slide |= {
         "slide_sha256": slide.manifest.inputs["slide"],
         "side_level0_px": slide.manifest.summary["side_level0_px"],
-        **{f"{name}_object": slide.manifest.objects["tiles"] for name in TILE_VARIANTS},
+        **object_columns(slide.manifest),
     }
     truth = view.truth(task) if task.region_truth else {}
     return {
@@ -183,6 +198,7 @@ def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: T
         **{name: slide.grid[name].to_numpy()[keep] for name in slide.grid.columns.drop("status")},
         **{ATTRIBUTE_COLUMN + name: view.attribute(name)[keep] for name in (*task.attributes, *task.explains)},
         **{TEST_SET_COLUMN + name: view.inside(drawn)[keep] for name, drawn in task.test_sets.items()},
+        **({FEATURE_SHARE_COLUMN: view.feature_shares(task)[keep]} if task.relied_on_area else {}),
         "label": labels[keep],
     }
 

@@ -51,6 +51,7 @@ def slide_exhibits(dataset: Dataset, chosen: list[str], scored: pd.DataFrame) ->
                 (row, column),
                 tiles["score"].to_numpy(),
                 tiles["label"].to_numpy(),
+                tiles["attention"].to_numpy() if "attention" in tiles else None,
             )
         )
     return shown

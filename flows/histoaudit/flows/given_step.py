@@ -1,5 +1,6 @@
 """Audits a model that was trained elsewhere, once it has reproduced its owner's scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -18,7 +19,7 @@ from histoaudit.flows.dataset import Dataset, tiles_in_scope
 from histoaudit.flows.evidence import gather_evidence
 from histoaudit.flows.exhibits import exhibits_for
 from histoaudit.flows.model_steps import FoldModels, gather, shards
-from histoaudit.flows.plan import Plan
+from histoaudit.flows.plan import Plan, StagedModel
 from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import tile_cohort
 from histoaudit.study.aggregation import slide_scores
@@ -52,12 +53,23 @@ class Waiting:
 
 def reproduce_scores(plan: Plan, study: Study, model: GivenSpec) -> str:
     """Raises on a mismatch, before any other slide is tiled. Returns a sentence for the methods."""
-    store, staged = current_session().store, plan.models[model.name]
+    staged = plan.models[model.name]
+    task, key = next(iter(staged.manifests.items()))
+
+    def scores_of(slides: pd.Series) -> pd.DataFrame:
+        return _scores_of(replace(study, slides=study.slides[study.slides["slide"].isin(slides)]), model, task, key)
+
+    return require_own_scores(staged, model, task, scores_of)
+
+
+def require_own_scores(
+    staged: StagedModel, model: GivenSpec, task: str, scores_of: Callable[[pd.Series], pd.DataFrame]
+) -> str:
+    """`scores_of` gives the scored tiles of the slides that it is given."""
     if staged.own_scores is None:
         return "" if model.closed else "No scores of its owner's were given to reproduce."
-    own = get_table(store, staged.own_scores, "scores")
-    task, key = next(iter(staged.manifests.items()))
-    scores = _scores_of(replace(study, slides=study.slides[study.slides["slide"].isin(own["slide"])]), model, task, key)
+    own, key = get_table(current_session().store, staged.own_scores, "scores"), staged.manifests[task]
+    scores = scores_of(own["slide"])
     places = own.columns.drop("own_score").tolist()
     scores = scores if "x" in own else slide_scores(scores, how=model.aggregate)
     pairs = own.merge(scores[[*places, "score"]], on=places)
@@ -68,7 +80,7 @@ def reproduce_scores(plan: Plan, study: Study, model: GivenSpec) -> str:
             "slide.",
             "too_few_scores",
         )
-    as_given = -pairs["score"] if _card(key).negated else pairs["score"]
+    as_given = -pairs["score"] if given_card(key).negated else pairs["score"]
     match = Match.of(pairs.assign(score=as_given if model.speaks_in_logits else expit(as_given)))
     left_out = f" {len(own) - len(pairs)} more rows were not of the task's tiles." * (len(pairs) < len(own))
     return match.require(model.tolerance, str(model.scores), model.name) + left_out
@@ -79,6 +91,7 @@ def _scores_of(study: Study, model: GivenSpec, task: str, key: str) -> pd.DataFr
     tiles = pd.concat(
         [tiles_in_scope(study, each, study.spec.tasks[task]) for each in cohort.slides], ignore_index=True
     )
+    assert cohort.recipe is not None
     lists = [
         put_tile_list(current_session().store, part, cohort.recipe, ["patient", "slide"])
         for part in shards(tiles.assign(fold=EXTERNAL_FOLD))
@@ -95,7 +108,7 @@ def audit_given(plan: Plan, dataset: Dataset, model: GivenSpec, reproduced: str)
     evidence = gather_evidence(plan, models, ["audit"], saliency_tiles, random_baseline=False)
     if models.unscored:
         return Waiting(model.name, models.unscored)
-    card, seen = _card(models.keys[0]), staged.seen_patients
+    card, seen = given_card(models.keys[0]), staged.seen_patients
     claim = plan.spec.claim(dataset.name, model.name, dataset.classes[1])
     claim = claim.model_copy(update={"threshold": card.threshold_logit, "aggregate": model.aggregate})
     request = evidence.request(claim, None if seen is None else len(set(seen) & set(evidence.scored["patient"])))
@@ -123,18 +136,20 @@ def audit_given(plan: Plan, dataset: Dataset, model: GivenSpec, reproduced: str)
     )
 
 
-def _card(manifest_key: str) -> GivenCard:
+def given_card(manifest_key: str) -> GivenCard:
     store = current_session().store
     return store.get_json(store.get_json(manifest_key, Manifest).objects["card"], GivenCard)
 
 
+def origin_of(model: GivenSpec) -> str:
+    weights = f" with the weights in {model.weights}" if model.weights else ""
+    return ORIGINS[model.form].format(source=model.source) + weights
+
+
 def _described(model: GivenSpec, card: GivenCard) -> str:
-    origin = ORIGINS[model.form].format(source=model.source) + f" with the weights in {model.weights}" * bool(
-        model.weights
-    )
     mean, std = (", ".join(f"{value:g}" for value in values) for values in (model.mean, model.std))
     return (
-        f"'{model.name}' is {origin}, and was audited as it is."
+        f"'{model.name}' is {origin_of(model)}, and was audited as it is."
         + f" Its input was RGB from 0 to 1, less ({mean}) and divided by ({std})." * (not model.closed)
         + f" Its output is the {model.output} of '{model.positive}', and was negated." * card.negated
     )

@@ -45,13 +45,13 @@ def gather(outcomes: Sequence[Outcome], name: str, kind: str) -> pd.DataFrame:
     return pd.concat([get_table(store, each.manifest.objects[name], kind) for each in outcomes], ignore_index=True)
 
 
-def _in_order(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
+def in_order(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
     """The shards' results, under their tiles' index and in its order."""
     return results.set_axis(np.concatenate([part.index for part in parts])).sort_index()
 
 
 def _beside(parts: Sequence[pd.DataFrame], results: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat(parts).sort_index().join(_in_order(parts, results))
+    return pd.concat(parts).sort_index().join(in_order(parts, results))
 
 
 def with_masks(tiles: pd.DataFrame, recipe: TileRecipe, source: FeatureSource) -> pd.DataFrame | None:
@@ -75,7 +75,7 @@ class FoldModels:
 
     @property
     def recipe(self) -> TileRecipe:
-        return self.dataset.cohort.recipe
+        return self.dataset.recipe
 
     @property
     def objects(self) -> list[dict[str, str]]:
@@ -102,7 +102,7 @@ class FoldModels:
             ["region", "side_level0_px"],
             lambda models, key: ScoreRegionsRequest(models=models, tiles=key),
         )
-        return _in_order(parts, gather(outcomes, "scores", "scores"))["score"]
+        return in_order(parts, gather(outcomes, "scores", "scores"))["score"]
 
     def score_masked(
         self, tiles: pd.DataFrame, form: MaskingForm, types: Sequence[str], nucleus_type: str, draws: int
@@ -122,7 +122,7 @@ class FoldModels:
             ),
             types,
         )
-        return _in_order(parts, gather(outcomes, "scores", "scores"))
+        return in_order(parts, gather(outcomes, "scores", "scores"))
 
     def score_without_nuisances(self, tiles: pd.DataFrame) -> pd.DataFrame:
         columns = [column for name in (*TILE_VARIANTS[1:], *DONORS) for column in locator_columns(name)]
@@ -132,7 +132,7 @@ class FoldModels:
             columns,
             lambda models, key: ScoreWithoutNuisancesRequest(models=models, tiles=key),
         )
-        return _in_order(parts, gather(outcomes, "scores", "scores"))
+        return in_order(parts, gather(outcomes, "scores", "scores"))
 
     def explain(self, tiles: pd.DataFrame, random_weights_seed: int | None = None) -> pd.DataFrame:
         parts, outcomes = self._each_shard(
@@ -143,7 +143,7 @@ class FoldModels:
                 model=models[0], tiles=key, random_weights_seed=random_weights_seed
             ),
         )
-        return _in_order(parts, gather(outcomes, "index", "image_index"))
+        return in_order(parts, gather(outcomes, "index", "image_index"))
 
     def _each_shard(
         self,

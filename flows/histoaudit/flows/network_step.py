@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from histoaudit.core.messages import to_message
 from histoaudit.core.results import MASKING_FORMS, TrainedFold
 from histoaudit.core.study_result import GUIDED_GRADCAM, Predictor
@@ -18,6 +16,7 @@ from histoaudit.flows.model_steps import FoldModels
 from histoaudit.flows.plan import Plan
 from histoaudit.flows.session import current_session
 from histoaudit.study.model_specs import NetworkSpec
+from histoaudit.study.sampling import fold_seed
 from histoaudit.v1 import training_pb2
 
 
@@ -36,7 +35,7 @@ def audit_networks(plan: Plan, jobs: Sequence[tuple[Dataset, NetworkSpec]]) -> l
 
 
 def _training_requests(plan: Plan, dataset: Dataset, network: NetworkSpec) -> Iterator[training_pb2.TrainModelRequest]:
-    store, recipe, training = current_session().store, dataset.cohort.recipe, dataset.task.training
+    store, recipe, training = current_session().store, dataset.recipe, dataset.task.training
     validation_columns = ["label"] + ["slide"] * (training.select == "slide_auroc")
     for number, fold in enumerate(dataset.folds):
         yield training_pb2.TrainModelRequest(
@@ -45,7 +44,7 @@ def _training_requests(plan: Plan, dataset: Dataset, network: NetworkSpec) -> It
             training_tiles=put_tile_list(store, dataset.of(fold.training), recipe, ["label"]),
             validation_tiles=put_tile_list(store, dataset.of(fold.validation), recipe, validation_columns),
             recipe=to_message(training.recipe(network.name), training_pb2.TrainingRecipe),
-            seed=int(np.random.SeedSequence([plan.spec.seed, number]).generate_state(1)[0]),
+            seed=fold_seed(plan.spec.seed, number),
         )
 
 

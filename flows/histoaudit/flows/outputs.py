@@ -133,6 +133,7 @@ def _scores(audited: Audited, level: str) -> pd.DataFrame:
     tiles = audited.scored
     if level == "tile":
         table = tiles[["patient", "slide", "x", "y", "score", "cohort", "fold", "label"]]
+        table = table.join(tiles[["tile_score", "attention"]]) if audited.predictor.scores_bags else table
     else:
         facts = tiles.groupby(level).agg(cohort=("cohort", "first"), fold=("fold", "first"), label=("label", "mean"))
         pooled = slide_scores if level == "slide" else patient_scores

@@ -11,10 +11,19 @@ from histoaudit.core.provenance import FilterStep, InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
+from histoaudit.core.study_result import FeatureKind
 from histoaudit.core.tables import get_table, put_table
 from histoaudit.study.loading import Study
 from histoaudit.study.outlines import Outlines
 from histoaudit.study.spec import StudySpec
+
+
+class StagedFeatures(Schema):
+    encoder: str = ""  # its manifest
+    files: dict[str, str] = Field(default_factory=dict)  # or each slide's
+    kind: FeatureKind | None = None  # of the files
+    width: int
+    origin: str  # for the methods
 
 
 class StagedModel(Schema):
@@ -25,6 +34,7 @@ class StagedModel(Schema):
     code_sha256: str = ""  # what the services must trust to run it
     seen_patients: list[str] | None = None  # the study's that it was trained on; None if unknown
     own_scores: str | None = None  # the table to reproduce
+    features: StagedFeatures | None = None  # of a model of bags
     inputs: list[InputDigest] = Field(default_factory=list)
 
 

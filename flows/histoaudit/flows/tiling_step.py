@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,7 +37,7 @@ class TiledSlide:
 
 @dataclass(frozen=True)
 class TiledCohort:
-    recipe: TileRecipe
+    recipe: TileRecipe | None  # None for feature files
     slides: list[TiledSlide]
     excluded: list[Exclusion]
 
@@ -49,12 +50,25 @@ class TiledCohort:
             rows.append(
                 {
                     **{name: slide.row[name] for name in ("slide", "patient")},
-                    "fingerprint": current_session().store.get(slide.manifest.objects["fingerprint"]),
+                    **self._likeness(slide.manifest),
                     **{MEASURED_COLUMN + name: value for name, value in measures.items()},
                 }
             )
         table = pd.DataFrame(rows).fillna("")
         return table if table[f"{MEASURED_COLUMN}site"].any() else table.drop(columns=f"{MEASURED_COLUMN}site")
+
+    def _likeness(self, manifest: Manifest) -> dict[str, Any]:
+        if self.recipe is None:
+            return {"sha256": manifest.summary["features_sha256"]}
+        return {"fingerprint": current_session().store.get(manifest.objects["fingerprint"])}
+
+
+def cohort_of_files(study: Study, manifests: Mapping[str, str]) -> TiledCohort:
+    store, slides = current_session().store, []
+    for row in study.slides.to_dict("records"):
+        manifest = store.get_json(key := manifests[row["slide"]], Manifest)
+        slides.append(TiledSlide(row, key, manifest, get_table(store, manifest.objects["grid"], "tile_grid")))
+    return TiledCohort(None, slides, [])
 
 
 def tile_cohort(study: Study, tiles: TilesSpec) -> TiledCohort:

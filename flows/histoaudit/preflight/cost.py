@@ -1,7 +1,7 @@
 """Estimates a run's time and disk from its tiles, and from timing each network on this machine."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,8 @@ from histoaudit.core.results import INTERNAL
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 from histoaudit.flows.plan import StagedModel
-from histoaudit.study.model_specs import GivenSpec, ModelSpec, NetworkSpec
+from histoaudit.imaging.arrays import RGB
+from histoaudit.study.model_specs import BagSpec, GivenSpec, ModelSpec, NetworkSpec
 from histoaudit.study.spec import StudySpec, TaskSpec
 
 # Measured on H&E tissue; the seconds are those of one core.
@@ -23,6 +24,7 @@ START_S, SLIDE_S = 20, 0.1
 WEIGHTS_BYTES = {"resnet18": 45e6, "resnet34": 85e6, "resnet50": 94e6, "shufflenet_v2": 5e6}
 # In passes of one tile through a network.
 TRAINING_PASSES, SALIENCY_PASSES, OCCLUSION_PASSES, NUISANCE_PASSES = 4.5, 2 * 2.5, 50, 3
+ENCODED_NUISANCE_PASSES, FEATURE_BYTES = 5, 4
 TIMED_PIXELS = 1 << 18
 
 
@@ -39,16 +41,25 @@ def cost_of(
     units_by_task: Mapping[str, pd.DataFrame],
     speed: Speed | None,
     threads: int,
+    staged: Mapping[str, StagedModel],
 ) -> Cost:
     """`tiles` and the units are counted at the study's own tile size and resolution."""
-    recipes = {model.tiles(spec.tiles) for model in spec.models}
+    recipes = {model.tiles(spec.tiles) for model in spec.models if model.has_pixels}
     megapixels = {each: tiles * _times_as_many(each, spec.tiles) * each.size_px**2 / 1e6 for each in recipes}
     disk_bytes = sum(count * 1e6 * BYTES_PER_PIXEL[each.encoding] for each, count in megapixels.items())
     pixel_s, network_s = sum(megapixels.values()) * TILING_S_PER_MEGAPIXEL + len(recipes) * slides * SLIDE_S, 0.0
+    of_bags = [(model, each.features) for model in spec.models if (each := staged.get(model.name)) and each.features]
+    # Models of one encoder and recipe share their features.
+    for model, features in {
+        (each.encoder or model.name, model.tiles(spec.tiles)): (model, each) for model, each in of_bags
+    }.values():
+        encoded = tiles * _times_as_many(model.tiles(spec.tiles), spec.tiles)
+        disk_bytes += encoded * features.width * FEATURE_BYTES
+        network_s += encoded * speed.seconds_per_tile.get(model.name, 0) if speed else 0
     for name, units in units_by_task.items():
         task = spec.tasks[name]
         assert task.folds is not None
-        for model in spec.models_for(name):
+        for model in (each for each in spec.models_for(name) if each.has_pixels):
             own = model.tiles(spec.tiles)
             folds = len(task.folds.columns) if len(task.folds.columns) > 1 else task.folds.count
             counted = units.assign(tiles=units["tiles"] * _times_as_many(own, spec.tiles))
@@ -57,7 +68,7 @@ def cost_of(
             pixel_s += edited * own.size_px**2 / 1e6 * EDITING_S_PER_MEGAPIXEL
             network_s += passes * speed.seconds_per_tile.get(model.name, 0) if speed else 0
     seconds = round(START_S + pixel_s / threads + network_s) if speed else None
-    count = sum(tiles * _times_as_many(each, spec.tiles) for each in recipes)
+    count = sum(tiles * _times_as_many(each, spec.tiles) for each in recipes) or tiles
     return Cost(tiles=round(count), disk_bytes=round(disk_bytes), seconds=seconds, device=speed.device if speed else "")
 
 
@@ -69,6 +80,14 @@ def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, mo
     """For one network: its passes of a tile, and the tiles that are edited."""
     internal, sampling = units[units["cohort"] == INTERNAL], spec.sampling
     by_slide, by_patient = (internal.groupby([each, "label"])["tiles"].sum() for each in ("slide", "patient"))
+    if isinstance(model, BagSpec):
+        sampled = (
+            by_slide.clip(upper=sampling.bag_tiles)
+            if task.has_slide_bags
+            else by_patient.clip(upper=sampling.masking_tiles)
+        )
+        masking = (1 + sampling.control_draws) * bool(task.relies_on and not task.has_slide_bags)
+        return float(sampled.sum() * (ENCODED_NUISANCE_PASSES + masking)), float(sampled.sum())
     epochs = task.training.recipe(model.name).epochs if isinstance(model, NetworkSpec) else 0
     not_tested = by_slide.clip(upper=task.training.tiles_per_slide or np.inf).sum() * (1 - 1 / folds)
     training = folds * epochs * not_tested * (0.8 * TRAINING_PASSES + 0.2)  # a fifth of them validate
@@ -95,24 +114,32 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
         from histoaudit.models.device import on_device
         from histoaudit.models.given_scorer import probe_tiles
         from histoaudit.models.networks import Scorer, TileScorer, new_network
+        from histoaudit.models.stored_heads import StoredEncoder
     except ModuleNotFoundError:
         return None
 
-    def scorer_of(model: ModelSpec, device: "torch.device") -> "TileScorer | None":
+    def scorer_of(model: ModelSpec, device: "torch.device") -> Callable[[RGB], object] | None:
+        found = staged.get(model.name)
+        if isinstance(model, BagSpec):
+            encoder = found and found.features and found.features.encoder
+            return StoredEncoder.read(store, encoder).on(device) if encoder else None
+        scorer: TileScorer
         if isinstance(model, NetworkSpec):
-            return Scorer(new_network(model.name, None, torch.Generator()), device)
-        if model.closed or not (found := staged.get(model.name)):
+            scorer = Scorer(new_network(model.name, None, torch.Generator()), device)
+        elif model.closed or not found:
             return None
-        return read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
+        else:
+            scorer = read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
+        return lambda pixels: scorer.score(pixels).cpu()
 
     @torch.inference_mode()
-    def timed(scorer: "TileScorer", side: int, device: "torch.device") -> float:
+    def timed(score: Callable[[RGB], object], side: int, device: "torch.device") -> float:
         count = max(1, TIMED_PIXELS * (32 if device.type == "cuda" else 1) // side**2)
         batch = probe_tiles(side)[:1].repeat(count, axis=0)
         seconds = []
         for _ in range(3):
             started = time.perf_counter()
-            scorer.score(batch).cpu()
+            score(batch)
             seconds.append(time.perf_counter() - started)
         return min(seconds) / len(batch)
 

@@ -1,6 +1,6 @@
 """Checks a study's slides, and says what each task could show."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -14,8 +14,9 @@ from histoaudit.core.parallel import map_ahead
 from histoaudit.core.preflight import CheckPower, ClassCount, TaskOutlook
 from histoaudit.core.progress import Monitor
 from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL
+from histoaudit.core.stages import Manifest
 from histoaudit.preflight.power import power_of
-from histoaudit.preflight.slides import Glimpse, glimpse
+from histoaudit.preflight.slides import Glimpse, glimpse, glimpse_of_features
 from histoaudit.preflight.units import held_out, labelled_units
 from histoaudit.study.cohort import users_column
 from histoaudit.study.loading import Study
@@ -26,19 +27,28 @@ PATCHES_IN_ALL, PATCHES_PER_SLIDE = 10_000, (2, 64)
 STEP = "Opening slides"
 
 
-def glimpse_all(study: Study, problems: Problems, threads: int, monitor: Monitor) -> list[Glimpse]:
+def glimpse_all(
+    study: Study,
+    problems: Problems,
+    threads: int,
+    monitor: Monitor,
+    feature_files: Mapping[str, Manifest] | None = None,
+) -> list[Glimpse]:
+    """With `feature_files`, no pixels are read."""
     rows = study.slides.to_dict("records")
     patches = int(np.clip(PATCHES_IN_ALL // len(rows), *PATCHES_PER_SLIDE))
     monitor.begin(STEP, len(rows))
     glimpses = []
     first_like: dict[str, dict[Any, Any]] = {}
+
+    def look_at(row: dict[Any, Any]) -> Glimpse:
+        outlines = study.outlines.get(row["annotation"])
+        if feature_files is None:
+            return glimpse(row, study.spec.tiles, outlines, patches)
+        return glimpse_of_features(row, feature_files.get(row["slide"]), outlines)
+
     with ThreadPoolExecutor(threads) as pool:
-        seen = map_ahead(
-            pool,
-            lambda row: glimpse(row, study.spec.tiles, study.outlines.get(row["annotation"]), patches),
-            rows,
-            4 * threads,
-        )
+        seen = map_ahead(pool, look_at, rows, 4 * threads)
         for row, found in zip(rows, seen, strict=True):
             glimpses.append(found)
             if found.error:
@@ -77,8 +87,11 @@ def outlook_of(study: Study, name: str) -> tuple[TaskOutlook, pd.DataFrame]:
     negative = task.classes.negative_name(values) or OUTSIDE
     claim = study.spec.claim(name, "simulated", negative)
     in_tables = tuple(each for each in task.attributes if ATTRIBUTE_COLUMN + each in units)
-    has_masks = bool(task.mask_column or study.spec.nuclei.column) or study.spec.tiles.mpp <= MAX_NUCLEI_MPP
-    power = power_of(claim.model_copy(update={"attributes": in_tables, "explains": ()}), tested, has_masks)
+    models = [each for each in study.spec.models_for(name) if each.has_pixels]
+    is_fine = any(each.tiles(study.spec.tiles).mpp <= MAX_NUCLEI_MPP for each in models)
+    has_masks = bool(task.relied_on_area or is_fine or (models and (task.mask_column or study.spec.nuclei.column)))
+    claim = claim.model_copy(update={"attributes": in_tables, "explains": ()})
+    power = power_of(claim, tested, has_masks, from_feature_files=not models)
     later = "It is measured when the slides are tiled, so its power is not known yet."
     outlook = TaskOutlook(
         task=name,

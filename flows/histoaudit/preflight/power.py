@@ -35,15 +35,15 @@ class Power:
     missing: list[str]
 
 
-def power_of(claim: Claim, units: pd.DataFrame, has_masks: bool) -> Power:
-    cohort = _Simulation(claim, units, has_masks)
+def power_of(claim: Claim, units: pd.DataFrame, has_masks: bool, from_feature_files: bool = False) -> Power:
+    cohort = _Simulation(claim, units, has_masks, from_feature_files)
     count = int(np.clip(ROWS_SIMULATED // len(units), *SIMULATIONS))
     honest = list(cohort.audits(cohort.honest(HONEST_AUROC), count))
     candidates = [*cohort.audits(cohort.honest(EXCELLENT_AUROC), EXCELLENT_TRIES), *honest]
     best = min(candidates, key=lambda each: (each.verdict != "trustworthy", len(each.missing)))
     checks = []
     for check in best.checks:
-        if (key := (check.kind, check.subject))[0] == "nuisance":  # these always run, on pixels that are not simulated
+        if (key := (check.kind, check.subject))[0] == "nuisance" and not from_feature_files:  # pixels are not simulated
             continue
         if check.outcome == "not_run":
             checks.append(CheckPower(kind=check.kind, subject=check.subject, cannot_run=check.detail))
@@ -69,7 +69,8 @@ def _shares(audits: list[Audit], outcome: str) -> dict[tuple[str, str], float]:
 
 
 class _Simulation:
-    def __init__(self, claim: Claim, units: pd.DataFrame, has_masks: bool) -> None:
+    def __init__(self, claim: Claim, units: pd.DataFrame, has_masks: bool, from_feature_files: bool) -> None:
+        self._from_feature_files = from_feature_files
         columns = [*SCORE_COLUMNS, "region", "truth", *(ATTRIBUTE_COLUMN + name for name in claim.attributes)]
         self._rows = units.assign(fold=0, score=0.0)[columns].reset_index(drop=True)
         self._claim, self._has_masks, self._rng = claim, has_masks, np.random.default_rng(claim.seed)
@@ -106,7 +107,9 @@ class _Simulation:
             edited = dict.fromkeys(unchanged, signal + noise + 0.2 * self._noise())
             edited["masked"] = SIGNAL_KEPT_WHEN_MASKED * signal + noise + 0.2 * self._noise()
             edits = scores[list(SCORE_COLUMNS)].assign(**edited)[self._internal]
-            yield audit(self._claim, Evidence(scores, edits, trained_on_patients=0))
+            yield audit(
+                self._claim, Evidence(scores, edits, trained_on_patients=0, from_feature_files=self._from_feature_files)
+            )
 
     def _noise(self) -> np.ndarray:
         shared, own = (self._rng.standard_normal(len(self._rows)) for _ in range(2))

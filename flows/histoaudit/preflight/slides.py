@@ -16,6 +16,7 @@ from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.places import is_remote
 from histoaudit.core.recipes import TileShape
 from histoaudit.core.slide_files import find_slide
+from histoaudit.core.stages import Manifest
 from histoaudit.imaging.filters import tissue_mask
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide, read_header
@@ -56,8 +57,21 @@ def glimpse(row: Mapping[Any, Any], shape: TileShape, outlines: Outlines | None,
                 misses = misses or bool(outlines and outlines.areas and not _on_tissue(slide, outlines, rng))
     except SlideError as error:
         return Glimpse(error=SlideError(f"{path}: {error} A run would leave this slide out.", error.reason))
+    return Glimpse(grid, tiles, _likeness(path), _outlines_miss(row) if misses else None)
+
+
+def glimpse_of_features(row: Mapping[Any, Any], file: Manifest | None, outlines: Outlines | None) -> Glimpse:
+    if file is None:  # the model's problem is known already
+        return Glimpse()
+    facts = file.summary
+    grid = Grid(facts["slide_mpp"] or math.nan, facts["side_level0_px"], facts["columns"], facts["rows"], 0, 1)
+    misses = outlines and outlines.miss(facts["width_px"], facts["height_px"])
+    return Glimpse(grid, facts["tiles"], facts["features_sha256"], _outlines_miss(row) if misses else None)
+
+
+def _outlines_miss(row: Mapping[Any, Any]) -> InputError:
     message = f"{row['annotation']}: its outlines miss the tissue of {row['slide']}. Check that they belong together."
-    return Glimpse(grid, tiles, _likeness(path), InputError(message, "outlines_miss_slide") if misses else None)
+    return InputError(message, "outlines_miss_slide")
 
 
 def _tissue_shares(slide: Slide, points: np.ndarray) -> Iterator[float]:

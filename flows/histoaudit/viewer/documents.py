@@ -14,7 +14,7 @@ from histoaudit.core.results import KEPT, Audit
 from histoaudit.core.study_result import Predictor
 from histoaudit.imaging.codec import decode
 from histoaudit.imaging.pyramid import PIECE_PX
-from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB, UNSURE_RGB, TileExhibit
+from histoaudit.report.figures import ATTENTION_RGB, SCORE_RGB, TileExhibit
 from histoaudit.report.page import QUESTIONS, STATUSES, VERDICTS
 from histoaudit.report.summary import in_plain_words
 from histoaudit.study.aggregation import slide_scores
@@ -36,7 +36,8 @@ def run_document(run: FinishedRun) -> Document:
         )
     return {
         "notices": notices,
-        "colours": [NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB],
+        "colours": SCORE_RGB,
+        "attention_colours": ATTENTION_RGB,
         "audits": [_audit(*each) for each in zip(result.audits, result.predictors, run.atlas.audits, strict=True)],
         "slides": run.slides[["slide", "patient", "cohort"]].to_dict("records"),
         "excluded": len(result.excluded_slides),
@@ -49,7 +50,8 @@ def _audit(audit: Audit, predictor: Predictor, places: AuditPlaces) -> Document:
         "word": VERDICTS[audit.verdict],
         "meaning": in_plain_words(audit),
         **predictor.model_dump(include={"within", "saliency", "trained_here"}),
-        "normalised": predictor.tiles.stain != "none",
+        "normalised": predictor.tiles is not None and predictor.tiles.stain != "none",
+        "of_bags": predictor.scores_bags,
         "tiling": places.tiling,
         "threshold": _probabilities(np.array([audit.threshold or 0.0]))[0],
         "auroc": str(audit.auroc or ""),
@@ -124,6 +126,8 @@ def layers_document(layers: Layers) -> Document:
         "models": len(layers.scorers.folds),
         "saw_patient": layers.scorers.saw_patient,
         "no_model": layers.why_no_model,
+        "no_saliency": layers.why_no_saliency,
+        "attention": _shares_of_highest(layers.attention),
         "region_column": users_column(named_by or "").removeprefix(USERS_COLUMN),
         "heatmap_file": layers.heatmap_file,
         "nuclei": {
@@ -161,6 +165,12 @@ def _probabilities(scores: np.ndarray) -> list[float | None]:
     """Rounded down, so that a negative logit stays under one half."""
     rounded = np.floor(expit(scores) * 10**SHOWN_DECIMALS) / 10**SHOWN_DECIMALS
     return [None if math.isnan(value) else value for value in rounded.tolist()]
+
+
+def _shares_of_highest(values: np.ndarray) -> list[float | None] | None:
+    if np.isnan(values).all():
+        return None
+    return [None if math.isnan(each) else each for each in (values / np.nanmax(values)).round(SHOWN_DECIMALS).tolist()]
 
 
 def _rings(area: BaseGeometry) -> list[list[float]]:

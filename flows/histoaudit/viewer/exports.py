@@ -15,7 +15,7 @@ MAX_SUBJECT_BYTES = 80
 
 
 def heatmap_geojson(layers: Layers) -> Iterator[bytes]:
-    return geojson_parts(_tiles(layers), "tile", layers.slide.file.origin_px)
+    return geojson_parts(_tiles(layers), "tile", layers.slide.origin_px)
 
 
 def nuclei_geojson(layers: Layers) -> Iterator[bytes]:
@@ -41,6 +41,7 @@ def _tile(layers: Layers, tile: int, score: float) -> Feature:
     name += " (seen in training)" * layers.scorers.saw_patient
     measurements = {"probability": float(expit(score)), "logit": float(score)}
     measurements |= {"label": label} if label in (POSITIVE, NEGATIVE) else {}
+    measurements |= {} if np.isnan(attention := layers.attention[tile]) else {"attention": float(attention)}
     return Feature(layers.slide.annotated.boxes[tile], name, colour, measurements)
 
 

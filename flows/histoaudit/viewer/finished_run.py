@@ -12,16 +12,18 @@ from typing import Any
 import pandas as pd
 
 from histoaudit.core.atlas import ATLAS_FILE, Atlas
+from histoaudit.core.encoder_card import FEATURE_FILE_STAGE
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import KEPT
 from histoaudit.core.schema import validate
 from histoaudit.core.slide_copies import LocalCopy
 from histoaudit.core.slide_files import find_slide
-from histoaudit.core.stages import Manifest, read_manifest
+from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store, check_format
 from histoaudit.core.study_result import StudyResult
 from histoaudit.core.tables import get_table
+from histoaudit.core.tile_lists import object_columns
 from histoaudit.flows.plan import Plan, study_of
 from histoaudit.imaging.pyramid import Pyramid
 from histoaudit.imaging.slides import open_copy
@@ -54,10 +56,10 @@ def read_atlas(folder: Path) -> Atlas:
 class SlideFile:
     """Closed when the last request that reads it lets go."""
 
-    def __init__(self, store: Store, address: str, digest: str) -> None:
+    def __init__(self, store: Store, address: str, digest: str | None) -> None:
         with ExitStack() as stack:
             copy = stack.enter_context(closing(LocalCopy(find_slide(address))))
-            if slide_digest(store, copy) != digest:
+            if digest and slide_digest(store, copy) != digest:
                 raise SlideError("has changed since the run.", "slide_changed")
             slide = stack.enter_context(open_copy(copy))
             self.pyramid, self.origin_px = Pyramid(slide), slide.origin_px
@@ -73,6 +75,14 @@ class RunSlide:
     tiles: pd.DataFrame  # the kept ones; a tile's number is its row here
     annotated: SlideTiles
 
+    @property
+    def has_only_features(self) -> bool:
+        return self.tiling.stage == FEATURE_FILE_STAGE
+
+    @property
+    def origin_px(self) -> tuple[int, int]:
+        return (0, 0) if self.has_only_features and not self.tiling.summary["has_slide"] else self.file.origin_px
+
     def image(self, tile: int) -> bytes:
         """As the models saw it."""
         return PackedImages(self.store, self.tiles.iloc[[tile]], "tile")[0]
@@ -81,8 +91,16 @@ class RunSlide:
     def file(self) -> SlideFile:
         """Scores must never lie over other pixels than they came from."""
         path = self.row["path"]
+        if self.has_only_features and (
+            self.tiling.summary["slide_mpp"] is None or not self.tiling.summary["has_slide"]
+        ):
+            raise SlideError(
+                f"{path}: the run had its features only. To view it, put the slide itself in the 'slide' column, with "
+                f"its pixel size. {RUN_AGAIN}",
+                "no_pixels",
+            )
         try:
-            return SlideFile(self.store, path, self.tiling.inputs["slide"])
+            return SlideFile(self.store, path, None if self.has_only_features else self.tiling.inputs["slide"])
         except SlideError as error:
             raise SlideError(f"{path}: {error} If it moved or changed: {RUN_AGAIN}", error.reason) from None
 
@@ -110,9 +128,8 @@ class FinishedRun:
 
     @cached_property
     def _all_scores(self) -> pd.DataFrame:
-        return get_table(self.store, self.atlas.scores, "scores")[
-            ["task", "model", "slide", "x", "y", "score", "label"]
-        ]
+        table = get_table(self.store, self.atlas.scores, "scores")
+        return table.reindex(columns=["task", "model", "slide", "x", "y", "score", "label", "tile_score", "attention"])
 
     def _scores(self, audit_number: int) -> pd.DataFrame:
         audit, table = self.result.audits[audit_number], self._all_scores
@@ -131,12 +148,10 @@ class FinishedRun:
             raise SlideError(
                 f"{row['slide']}: could not be cut into this model's tiles. The report says why.", "no_tiles"
             )
-        tiling = read_manifest(self.store, key, "tiling")
+        tiling = self.store.get_json(key, Manifest)
         grid, side = get_table(self.store, tiling.objects["grid"], "tile_grid"), tiling.summary["side_level0_px"]
         tiles = grid[grid["status"] == KEPT].reset_index(drop=True)
-        tiles = tiles.assign(
-            tile_object=tiling.objects["tiles"], side_level0_px=side, slide=row["slide"], patient=row["patient"]
-        )
+        tiles = tiles.assign(**object_columns(tiling), side_level0_px=side, slide=row["slide"], patient=row["patient"])
         annotated = SlideTiles(
             row,
             tile_boxes(tiles["x"], tiles["y"], side),

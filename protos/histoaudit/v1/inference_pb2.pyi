@@ -40,6 +40,34 @@ MASKING_FORM_PAPER: MaskingForm.ValueType  # 1
 """The paper's: the stem's activations are zeroed. The one control uses the tile's "other_types" image."""
 Global___MaskingForm: _TypeAlias = MaskingForm  # noqa: Y015
 
+class _TileEdit:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TileEditEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TileEdit.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TILE_EDIT_UNSPECIFIED: _TileEdit.ValueType  # 0
+    """Nothing. Gives "features"."""
+    TILE_EDIT_STAIN: _TileEdit.ValueType  # 1
+    """Needs "donor" and "sham_donor" images. Gives "stain_removed" and "stain_sham"."""
+    TILE_EDIT_GLASS_AND_INK: _TileEdit.ValueType  # 2
+    """Needs "ink_removed" and "ink_sham" images. Gives those, "background_removed" and "background_sham"."""
+    TILE_EDIT_MASK: _TileEdit.ValueType  # 3
+    """Needs "types" images. Gives "masked", "control_0", ..."""
+
+class TileEdit(_TileEdit, metaclass=_TileEditEnumTypeWrapper):
+    """What is done to tiles before they are encoded, and the variants of features that this gives."""
+
+TILE_EDIT_UNSPECIFIED: TileEdit.ValueType  # 0
+"""Nothing. Gives "features"."""
+TILE_EDIT_STAIN: TileEdit.ValueType  # 1
+"""Needs "donor" and "sham_donor" images. Gives "stain_removed" and "stain_sham"."""
+TILE_EDIT_GLASS_AND_INK: TileEdit.ValueType  # 2
+"""Needs "ink_removed" and "ink_sham" images. Gives those, "background_removed" and "background_sham"."""
+TILE_EDIT_MASK: TileEdit.ValueType  # 3
+"""Needs "types" images. Gives "masked", "control_0", ..."""
+Global___TileEdit: _TypeAlias = TileEdit  # noqa: Y015
+
 @_typing.final
 class ScoreTilesRequest(_message.Message):
     """Tiles and the models that score them."""
@@ -311,3 +339,221 @@ class ScoreWithoutNuisancesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___ScoreWithoutNuisancesResponse: _TypeAlias = ScoreWithoutNuisancesResponse  # noqa: Y015
+
+@_typing.final
+class EncodeTilesRequest(_message.Message):
+    """Tiles and an encoder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
+    EDIT_FIELD_NUMBER: _builtins.int
+    CONTROL_DRAWS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    NUCLEUS_TYPE_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    encoder: _builtins.str
+    """Manifest key of the encoder."""
+    tiles: _builtins.str
+    """Key of a tile list."""
+    edit: Global___TileEdit.ValueType
+    """What is done to the tiles first."""
+    control_draws: _builtins.int
+    """For masks: displaced copies of each to encode, from 1 to 100."""
+    seed: _builtins.int
+    """For masks: decides the displacements."""
+    nucleus_type: _builtins.str
+    """For masks: one of the tile list's types. Empty means all nuclei."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        encoder: _builtins.str = ...,
+        tiles: _builtins.str = ...,
+        edit: Global___TileEdit.ValueType = ...,
+        control_draws: _builtins.int = ...,
+        seed: _builtins.int = ...,
+        nucleus_type: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "edit", b"edit", "encoder", b"encoder", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeTilesRequest: _TypeAlias = EncodeTilesRequest  # noqa: Y015
+
+@_typing.final
+class EncodeTilesResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "index", with "features_object" and "features_row" in the order of the list."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___EncodeTilesResponse: _TypeAlias = EncodeTilesResponse  # noqa: Y015
+
+@_typing.final
+class ScoreBagsRequest(_message.Message):
+    """Bags and the heads that score them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    BAGS_FIELD_NUMBER: _builtins.int
+    VARIANT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    bags: _builtins.str
+    """Key of a bag list."""
+    variant: _builtins.str
+    """Which of the stored features to score. Empty means "features"."""
+    @_builtins.property
+    def heads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Manifest keys of heads. With several, a score is their median."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        heads: _abc.Iterable[_builtins.str] | None = ...,
+        bags: _builtins.str = ...,
+        variant: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bags", b"bags", "heads", b"heads", "tenant", b"tenant", "variant", b"variant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreBagsRequest: _TypeAlias = ScoreBagsRequest  # noqa: Y015
+
+@_typing.final
+class ScoreBagsResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "scores", with the bag's "score", "tile_score" and "attention" in the order of the list."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___ScoreBagsResponse: _TypeAlias = ScoreBagsResponse  # noqa: Y015
+
+@_typing.final
+class ScoreReducedBagsRequest(_message.Message):
+    """Bags, how much of a feature each tile holds, and the heads that score them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    BAGS_FIELD_NUMBER: _builtins.int
+    CONTROL_DRAWS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    bags: _builtins.str
+    """Key of a bag list with a "feature_share" column, which is NaN for a tile that was not examined."""
+    control_draws: _builtins.int
+    """Random removals to score, from 1 to 100."""
+    seed: _builtins.int
+    """Decides them."""
+    @_builtins.property
+    def heads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Manifest keys of heads. With several, a score is their median."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        heads: _abc.Iterable[_builtins.str] | None = ...,
+        bags: _builtins.str = ...,
+        control_draws: _builtins.int = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bags", b"bags", "control_draws", b"control_draws", "heads", b"heads", "seed", b"seed", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreReducedBagsRequest: _TypeAlias = ScoreReducedBagsRequest  # noqa: Y015
+
+@_typing.final
+class ScoreReducedBagsResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Object "scores", with "removed" and the bag's "masked", "control_0", ... in the order of the list."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___ScoreReducedBagsResponse: _TypeAlias = ScoreReducedBagsResponse  # noqa: Y015

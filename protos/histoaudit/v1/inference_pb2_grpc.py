@@ -58,6 +58,21 @@ class InferenceServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.FromString,
                 _registered_method=True)
+        self.EncodeTiles = channel.unary_stream(
+                '/histoaudit.v1.InferenceService/EncodeTiles',
+                request_serializer=histoaudit_dot_v1_dot_inference__pb2.EncodeTilesRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_inference__pb2.EncodeTilesResponse.FromString,
+                _registered_method=True)
+        self.ScoreBags = channel.unary_stream(
+                '/histoaudit.v1.InferenceService/ScoreBags',
+                request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreBagsRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreBagsResponse.FromString,
+                _registered_method=True)
+        self.ScoreReducedBags = channel.unary_stream(
+                '/histoaudit.v1.InferenceService/ScoreReducedBags',
+                request_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -95,6 +110,27 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EncodeTiles(self, request, context):
+        """Turns tiles, as they are or edited, into a frozen encoder's features. Each slide's are kept under that slide.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreBags(self, request, context):
+        """Scores bags of features with heads.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScoreReducedBags(self, request, context):
+        """Scores bags without the tiles that hold a feature, and without as many others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -117,6 +153,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ScoreWithoutNuisances,
                     request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.SerializeToString,
+            ),
+            'EncodeTiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.EncodeTiles,
+                    request_deserializer=histoaudit_dot_v1_dot_inference__pb2.EncodeTilesRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_inference__pb2.EncodeTilesResponse.SerializeToString,
+            ),
+            'ScoreBags': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreBags,
+                    request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreBagsRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreBagsResponse.SerializeToString,
+            ),
+            'ScoreReducedBags': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScoreReducedBags,
+                    request_deserializer=histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -231,6 +282,87 @@ class InferenceService:
             '/histoaudit.v1.InferenceService/ScoreWithoutNuisances',
             histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesRequest.SerializeToString,
             histoaudit_dot_v1_dot_inference__pb2.ScoreWithoutNuisancesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeTiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.InferenceService/EncodeTiles',
+            histoaudit_dot_v1_dot_inference__pb2.EncodeTilesRequest.SerializeToString,
+            histoaudit_dot_v1_dot_inference__pb2.EncodeTilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreBags(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.InferenceService/ScoreBags',
+            histoaudit_dot_v1_dot_inference__pb2.ScoreBagsRequest.SerializeToString,
+            histoaudit_dot_v1_dot_inference__pb2.ScoreBagsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScoreReducedBags(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.InferenceService/ScoreReducedBags',
+            histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsRequest.SerializeToString,
+            histoaudit_dot_v1_dot_inference__pb2.ScoreReducedBagsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,12 @@ class InferenceServiceStub:
     """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]
     """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
+    EncodeTiles: _grpc.UnaryStreamMultiCallable[_inference_pb2.EncodeTilesRequest, _inference_pb2.EncodeTilesResponse]
+    """Turns tiles, as they are or edited, into a frozen encoder's features. Each slide's are kept under that slide."""
+    ScoreBags: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreBagsRequest, _inference_pb2.ScoreBagsResponse]
+    """Scores bags of features with heads."""
+    ScoreReducedBags: _grpc.UnaryStreamMultiCallable[_inference_pb2.ScoreReducedBagsRequest, _inference_pb2.ScoreReducedBagsResponse]
+    """Scores bags without the tiles that hold a feature, and without as many others."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -63,6 +69,12 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Scores tiles with their nuclei, or another feature, taken away, and with a control."""
     ScoreWithoutNuisances: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreWithoutNuisancesRequest, _inference_pb2.ScoreWithoutNuisancesResponse]  # type: ignore[assignment]
     """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
+    EncodeTiles: _aio.UnaryStreamMultiCallable[_inference_pb2.EncodeTilesRequest, _inference_pb2.EncodeTilesResponse]  # type: ignore[assignment]
+    """Turns tiles, as they are or edited, into a frozen encoder's features. Each slide's are kept under that slide."""
+    ScoreBags: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreBagsRequest, _inference_pb2.ScoreBagsResponse]  # type: ignore[assignment]
+    """Scores bags of features with heads."""
+    ScoreReducedBags: _aio.UnaryStreamMultiCallable[_inference_pb2.ScoreReducedBagsRequest, _inference_pb2.ScoreReducedBagsResponse]  # type: ignore[assignment]
+    """Scores bags without the tiles that hold a feature, and without as many others."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Scores tiles with models trained here or given from elsewhere. A score is a logit; higher means the positive class.
@@ -102,5 +114,29 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreWithoutNuisancesResponse], _abc.AsyncIterator[_inference_pb2.ScoreWithoutNuisancesResponse]]:
         """Scores tiles with stain colour, background colour and ink taken away, and with a sham of each edit."""
+
+    @_abc_1.abstractmethod
+    def EncodeTiles(
+        self,
+        request: _inference_pb2.EncodeTilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.EncodeTilesResponse], _abc.AsyncIterator[_inference_pb2.EncodeTilesResponse]]:
+        """Turns tiles, as they are or edited, into a frozen encoder's features. Each slide's are kept under that slide."""
+
+    @_abc_1.abstractmethod
+    def ScoreBags(
+        self,
+        request: _inference_pb2.ScoreBagsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreBagsResponse], _abc.AsyncIterator[_inference_pb2.ScoreBagsResponse]]:
+        """Scores bags of features with heads."""
+
+    @_abc_1.abstractmethod
+    def ScoreReducedBags(
+        self,
+        request: _inference_pb2.ScoreReducedBagsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ScoreReducedBagsResponse], _abc.AsyncIterator[_inference_pb2.ScoreReducedBagsResponse]]:
+        """Scores bags without the tiles that hold a feature, and without as many others."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

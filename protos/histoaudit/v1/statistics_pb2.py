@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehistoaudit/v1/statistics.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"l\n\nThresholds\x12\x14\n\x0cuseful_auroc\x18\x01 \x01(\x01\x12\x17\n\x0fpass_skill_lost\x18\x02 \x01(\x01\x12\x17\n\x0f\x66\x61il_skill_lost\x18\x03 \x01(\x01\x12\x16\n\x0e\x66\x65\x61ture_effect\x18\x04 \x01(\x01\"\xda\x02\n\x05\x43laim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08positive\x18\x03 \x01(\t\x12\x10\n\x08negative\x18\x04 \x01(\t\x12\x12\n\nattributes\x18\x05 \x03(\t\x12\x10\n\x08\x65xplains\x18\x06 \x03(\t\x12\x11\n\trelies_on\x18\x07 \x01(\t\x12\x13\n\x0blabel_error\x18\x08 \x01(\x01\x12-\n\nthresholds\x18\t \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\n \x01(\r\x12\x11\n\tnuisances\x18\x0b \x03(\t\x12\x14\n\x0cregion_truth\x18\x0c \x01(\t\x12#\n\x1bregion_truth_is_independent\x18\r \x01(\x08\x12\x11\n\taggregate\x18\x0e \x01(\t\x12\x16\n\tthreshold\x18\x0f \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_threshold\"3\n\x0fMissingPatients\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\t\x12\x10\n\x08patients\x18\x02 \x01(\r\"M\n\nMaskSource\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06notice\x18\x03 \x01(\t\x12\x0e\n\x06tumour\x18\x04 \x01(\t\"\xa5\x02\n\x11\x41uditModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x14.histoaudit.v1.Claim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\r\n\x05\x65\x64its\x18\x04 \x01(\t\x12\x17\n\x0f\x65xplained_tiles\x18\x05 \x01(\t\x12/\n\x07missing\x18\x06 \x03(\x0b\x32\x1e.histoaudit.v1.MissingPatients\x12\x0e\n\x06slides\x18\x07 \x01(\t\x12 \n\x13trained_on_patients\x18\x08 \x01(\rH\x00\x88\x01\x01\x12(\n\x05masks\x18\t \x01(\x0b\x32\x19.histoaudit.v1.MaskSourceB\x16\n\x14_trained_on_patients\"s\n\x12\x41uditModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"=\n\tContender\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x01(\t\x12\x11\n\taggregate\x18\x03 \x01(\t\"b\n\x14\x43ompareModelsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04task\x18\x02 \x01(\t\x12,\n\ncontenders\x18\x03 \x03(\x0b\x32\x18.histoaudit.v1.Contender\"v\n\x15\x43ompareModelsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\x97\x01\n\nPaperClaim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08positive\x18\x02 \x01(\t\x12\x10\n\x08negative\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0c\n\x04leak\x18\x05 \x01(\t\x12-\n\nthresholds\x18\x06 \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\x07 \x01(\r\"\x84\x01\n\x15ReproducePaperRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12(\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x19.histoaudit.v1.PaperClaim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\x0f\n\x07masking\x18\x04 \x01(\t\x12\x10\n\x08subtypes\x18\x05 \x01(\t\"w\n\x16ReproducePaperResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xa7\x02\n\x11StatisticsService\x12S\n\nAuditModel\x12 .histoaudit.v1.AuditModelRequest\x1a!.histoaudit.v1.AuditModelResponse0\x01\x12\\\n\rCompareModels\x12#.histoaudit.v1.CompareModelsRequest\x1a$.histoaudit.v1.CompareModelsResponse0\x01\x12_\n\x0eReproducePaper\x12$.histoaudit.v1.ReproducePaperRequest\x1a%.histoaudit.v1.ReproducePaperResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehistoaudit/v1/statistics.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"l\n\nThresholds\x12\x14\n\x0cuseful_auroc\x18\x01 \x01(\x01\x12\x17\n\x0fpass_skill_lost\x18\x02 \x01(\x01\x12\x17\n\x0f\x66\x61il_skill_lost\x18\x03 \x01(\x01\x12\x16\n\x0e\x66\x65\x61ture_effect\x18\x04 \x01(\x01\"\xe8\x02\n\x05\x43laim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08positive\x18\x03 \x01(\t\x12\x10\n\x08negative\x18\x04 \x01(\t\x12\x12\n\nattributes\x18\x05 \x03(\t\x12\x10\n\x08\x65xplains\x18\x06 \x03(\t\x12\x11\n\trelies_on\x18\x07 \x01(\t\x12\x13\n\x0blabel_error\x18\x08 \x01(\x01\x12-\n\nthresholds\x18\t \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\n \x01(\r\x12\x11\n\tnuisances\x18\x0b \x03(\t\x12\x14\n\x0cregion_truth\x18\x0c \x01(\t\x12#\n\x1bregion_truth_is_independent\x18\r \x01(\x08\x12\x11\n\taggregate\x18\x0e \x01(\t\x12\x16\n\tthreshold\x18\x0f \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x62\x61gs\x18\x10 \x01(\x08\x42\x0c\n\n_threshold\"3\n\x0fMissingPatients\x12\x0e\n\x06\x63ohort\x18\x01 \x01(\t\x12\x10\n\x08patients\x18\x02 \x01(\r\"M\n\nMaskSource\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0e\n\x06notice\x18\x03 \x01(\t\x12\x0e\n\x06tumour\x18\x04 \x01(\t\"\xd5\x02\n\x11\x41uditModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12#\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x14.histoaudit.v1.Claim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\r\n\x05\x65\x64its\x18\x04 \x01(\t\x12\x17\n\x0f\x65xplained_tiles\x18\x05 \x01(\t\x12/\n\x07missing\x18\x06 \x03(\x0b\x32\x1e.histoaudit.v1.MissingPatients\x12\x0e\n\x06slides\x18\x07 \x01(\t\x12 \n\x13trained_on_patients\x18\x08 \x01(\rH\x00\x88\x01\x01\x12(\n\x05masks\x18\t \x01(\x0b\x32\x19.histoaudit.v1.MaskSource\x12\x1a\n\x12\x66rom_feature_files\x18\n \x01(\x08\x12\x12\n\nembeddings\x18\x0b \x01(\tB\x16\n\x14_trained_on_patients\"s\n\x12\x41uditModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"=\n\tContender\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06scores\x18\x02 \x01(\t\x12\x11\n\taggregate\x18\x03 \x01(\t\"b\n\x14\x43ompareModelsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04task\x18\x02 \x01(\t\x12,\n\ncontenders\x18\x03 \x03(\x0b\x32\x18.histoaudit.v1.Contender\"v\n\x15\x43ompareModelsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\x97\x01\n\nPaperClaim\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x10\n\x08positive\x18\x02 \x01(\t\x12\x10\n\x08negative\x18\x03 \x01(\t\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x0c\n\x04leak\x18\x05 \x01(\t\x12-\n\nthresholds\x18\x06 \x01(\x0b\x32\x19.histoaudit.v1.Thresholds\x12\x0c\n\x04seed\x18\x07 \x01(\r\"\x84\x01\n\x15ReproducePaperRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12(\n\x05\x63laim\x18\x02 \x01(\x0b\x32\x19.histoaudit.v1.PaperClaim\x12\x0e\n\x06scores\x18\x03 \x01(\t\x12\x0f\n\x07masking\x18\x04 \x01(\t\x12\x10\n\x08subtypes\x18\x05 \x01(\t\"w\n\x16ReproducePaperResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xa7\x02\n\x11StatisticsService\x12S\n\nAuditModel\x12 .histoaudit.v1.AuditModelRequest\x1a!.histoaudit.v1.AuditModelResponse0\x01\x12\\\n\rCompareModels\x12#.histoaudit.v1.CompareModelsRequest\x1a$.histoaudit.v1.CompareModelsResponse0\x01\x12_\n\x0eReproducePaper\x12$.histoaudit.v1.ReproducePaperRequest\x1a%.histoaudit.v1.ReproducePaperResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +35,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_THRESHOLDS']._serialized_start=77
   _globals['_THRESHOLDS']._serialized_end=185
   _globals['_CLAIM']._serialized_start=188
-  _globals['_CLAIM']._serialized_end=534
-  _globals['_MISSINGPATIENTS']._serialized_start=536
-  _globals['_MISSINGPATIENTS']._serialized_end=587
-  _globals['_MASKSOURCE']._serialized_start=589
-  _globals['_MASKSOURCE']._serialized_end=666
-  _globals['_AUDITMODELREQUEST']._serialized_start=669
-  _globals['_AUDITMODELREQUEST']._serialized_end=962
-  _globals['_AUDITMODELRESPONSE']._serialized_start=964
-  _globals['_AUDITMODELRESPONSE']._serialized_end=1079
-  _globals['_CONTENDER']._serialized_start=1081
-  _globals['_CONTENDER']._serialized_end=1142
-  _globals['_COMPAREMODELSREQUEST']._serialized_start=1144
-  _globals['_COMPAREMODELSREQUEST']._serialized_end=1242
-  _globals['_COMPAREMODELSRESPONSE']._serialized_start=1244
-  _globals['_COMPAREMODELSRESPONSE']._serialized_end=1362
-  _globals['_PAPERCLAIM']._serialized_start=1365
-  _globals['_PAPERCLAIM']._serialized_end=1516
-  _globals['_REPRODUCEPAPERREQUEST']._serialized_start=1519
-  _globals['_REPRODUCEPAPERREQUEST']._serialized_end=1651
-  _globals['_REPRODUCEPAPERRESPONSE']._serialized_start=1653
-  _globals['_REPRODUCEPAPERRESPONSE']._serialized_end=1772
-  _globals['_STATISTICSSERVICE']._serialized_start=1775
-  _globals['_STATISTICSSERVICE']._serialized_end=2070
+  _globals['_CLAIM']._serialized_end=548
+  _globals['_MISSINGPATIENTS']._serialized_start=550
+  _globals['_MISSINGPATIENTS']._serialized_end=601
+  _globals['_MASKSOURCE']._serialized_start=603
+  _globals['_MASKSOURCE']._serialized_end=680
+  _globals['_AUDITMODELREQUEST']._serialized_start=683
+  _globals['_AUDITMODELREQUEST']._serialized_end=1024
+  _globals['_AUDITMODELRESPONSE']._serialized_start=1026
+  _globals['_AUDITMODELRESPONSE']._serialized_end=1141
+  _globals['_CONTENDER']._serialized_start=1143
+  _globals['_CONTENDER']._serialized_end=1204
+  _globals['_COMPAREMODELSREQUEST']._serialized_start=1206
+  _globals['_COMPAREMODELSREQUEST']._serialized_end=1304
+  _globals['_COMPAREMODELSRESPONSE']._serialized_start=1306
+  _globals['_COMPAREMODELSRESPONSE']._serialized_end=1424
+  _globals['_PAPERCLAIM']._serialized_start=1427
+  _globals['_PAPERCLAIM']._serialized_end=1578
+  _globals['_REPRODUCEPAPERREQUEST']._serialized_start=1581
+  _globals['_REPRODUCEPAPERREQUEST']._serialized_end=1713
+  _globals['_REPRODUCEPAPERRESPONSE']._serialized_start=1715
+  _globals['_REPRODUCEPAPERRESPONSE']._serialized_end=1834
+  _globals['_STATISTICSSERVICE']._serialized_start=1837
+  _globals['_STATISTICSSERVICE']._serialized_end=2132
 # @@protoc_insertion_point(module_scope)

@@ -74,6 +74,7 @@ class Claim(_message.Message):
     REGION_TRUTH_IS_INDEPENDENT_FIELD_NUMBER: _builtins.int
     AGGREGATE_FIELD_NUMBER: _builtins.int
     THRESHOLD_FIELD_NUMBER: _builtins.int
+    BAGS_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Name of the task."""
     model: _builtins.str
@@ -96,6 +97,8 @@ class Claim(_message.Message):
     """How tiles' scores become a slide's and a patient's: "median", "mean", "mean_probability" or "max"."""
     threshold: _builtins.float
     """The score from which a call is positive. Unset means no sensitivity or specificity."""
+    bags: _builtins.bool
+    """True if the model scores a slide's tiles together, so that each row holds its slide's score."""
     @_builtins.property
     def attributes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Columns that the model must not depend on."""
@@ -130,10 +133,11 @@ class Claim(_message.Message):
         region_truth_is_independent: _builtins.bool = ...,
         aggregate: _builtins.str = ...,
         threshold: _builtins.float | None = ...,
+        bags: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "threshold", b"threshold", "thresholds", b"thresholds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "aggregate", b"aggregate", "attributes", b"attributes", "explains", b"explains", "label_error", b"label_error", "model", b"model", "negative", b"negative", "nuisances", b"nuisances", "positive", b"positive", "region_truth", b"region_truth", "region_truth_is_independent", b"region_truth_is_independent", "relies_on", b"relies_on", "seed", b"seed", "task", b"task", "threshold", b"threshold", "thresholds", b"thresholds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_threshold", b"_threshold", "aggregate", b"aggregate", "attributes", b"attributes", "bags", b"bags", "explains", b"explains", "label_error", b"label_error", "model", b"model", "negative", b"negative", "nuisances", b"nuisances", "positive", b"positive", "region_truth", b"region_truth", "region_truth_is_independent", b"region_truth_is_independent", "relies_on", b"relies_on", "seed", b"seed", "task", b"task", "threshold", b"threshold", "thresholds", b"thresholds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__threshold: _TypeAlias = _typing.Literal["threshold"]  # noqa: Y015
     _WhichOneofArgType__threshold: _TypeAlias = _typing.Literal["_threshold", b"_threshold"]  # noqa: Y015
@@ -216,6 +220,8 @@ class AuditModelRequest(_message.Message):
     SLIDES_FIELD_NUMBER: _builtins.int
     TRAINED_ON_PATIENTS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    FROM_FEATURE_FILES_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     scores: _builtins.str
@@ -228,6 +234,10 @@ class AuditModelRequest(_message.Message):
     """Key of the table of slides' fingerprints and measured properties. Empty if there is none."""
     trained_on_patients: _builtins.int
     """How many scored patients the model was trained on. Unset means unknown, which rules out "trustworthy"."""
+    from_feature_files: _builtins.bool
+    """True if only the features of the model's tiles are known, which rules out "trustworthy"."""
+    embeddings: _builtins.str
+    """Key of a bag list with "patient", "label" and the attributes, for the embedding indicators. Empty if there is none."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """What is claimed."""
@@ -252,10 +262,12 @@ class AuditModelRequest(_message.Message):
         slides: _builtins.str = ...,
         trained_on_patients: _builtins.int | None = ...,
         masks: Global___MaskSource | None = ...,
+        from_feature_files: _builtins.bool = ...,
+        embeddings: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "masks", b"masks", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "edits", b"edits", "explained_tiles", b"explained_tiles", "masks", b"masks", "missing", b"missing", "scores", b"scores", "slides", b"slides", "tenant", b"tenant", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients", "claim", b"claim", "edits", b"edits", "embeddings", b"embeddings", "explained_tiles", b"explained_tiles", "from_feature_files", b"from_feature_files", "masks", b"masks", "missing", b"missing", "scores", b"scores", "slides", b"slides", "tenant", b"tenant", "trained_on_patients", b"trained_on_patients"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__trained_on_patients: _TypeAlias = _typing.Literal["trained_on_patients"]  # noqa: Y015
     _WhichOneofArgType__trained_on_patients: _TypeAlias = _typing.Literal["_trained_on_patients", b"_trained_on_patients"]  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chistoaudit/v1/training.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"{\n\x0eTrainingRecipe\x12\x0e\n\x06\x65pochs\x18\x01 \x01(\r\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x15\n\rlearning_rate\x18\x03 \x01(\x01\x12\x1e\n\x16validate_every_batches\x18\x04 \x01(\r\x12\x0e\n\x06select\x18\x05 \x01(\t\"\xc1\x01\n\x11TrainModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x17\n\x0finitial_weights\x18\x03 \x01(\t\x12\x16\n\x0etraining_tiles\x18\x04 \x01(\t\x12\x18\n\x10validation_tiles\x18\x05 \x01(\t\x12-\n\x06recipe\x18\x06 \x01(\x0b\x32\x1d.histoaudit.v1.TrainingRecipe\x12\x0c\n\x04seed\x18\x07 \x01(\r\"s\n\x12TrainModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2f\n\x0fTrainingService\x12S\n\nTrainModel\x12 .histoaudit.v1.TrainModelRequest\x1a!.histoaudit.v1.TrainModelResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1chistoaudit/v1/training.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"{\n\x0eTrainingRecipe\x12\x0e\n\x06\x65pochs\x18\x01 \x01(\r\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x15\n\rlearning_rate\x18\x03 \x01(\x01\x12\x1e\n\x16validate_every_batches\x18\x04 \x01(\r\x12\x0e\n\x06select\x18\x05 \x01(\t\"\xc1\x01\n\x11TrainModelRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x17\n\x0finitial_weights\x18\x03 \x01(\t\x12\x16\n\x0etraining_tiles\x18\x04 \x01(\t\x12\x18\n\x10validation_tiles\x18\x05 \x01(\t\x12-\n\x06recipe\x18\x06 \x01(\x0b\x32\x1d.histoaudit.v1.TrainingRecipe\x12\x0c\n\x04seed\x18\x07 \x01(\r\"s\n\x12TrainModelResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"G\n\nHeadRecipe\x12\x0e\n\x06\x65pochs\x18\x01 \x01(\r\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x15\n\rlearning_rate\x18\x03 \x01(\x01\"\x99\x01\n\x10TrainHeadRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x15\n\rtraining_bags\x18\x03 \x01(\t\x12\x17\n\x0fvalidation_bags\x18\x04 \x01(\t\x12)\n\x06recipe\x18\x05 \x01(\x0b\x32\x19.histoaudit.v1.HeadRecipe\x12\x0c\n\x04seed\x18\x06 \x01(\r\"r\n\x11TrainHeadResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent2\xb8\x01\n\x0fTrainingService\x12S\n\nTrainModel\x12 .histoaudit.v1.TrainModelRequest\x1a!.histoaudit.v1.TrainModelResponse0\x01\x12P\n\tTrainHead\x12\x1f.histoaudit.v1.TrainHeadRequest\x1a .histoaudit.v1.TrainHeadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRAINMODELREQUEST']._serialized_end=394
   _globals['_TRAINMODELRESPONSE']._serialized_start=396
   _globals['_TRAINMODELRESPONSE']._serialized_end=511
-  _globals['_TRAININGSERVICE']._serialized_start=513
-  _globals['_TRAININGSERVICE']._serialized_end=615
+  _globals['_HEADRECIPE']._serialized_start=513
+  _globals['_HEADRECIPE']._serialized_end=584
+  _globals['_TRAINHEADREQUEST']._serialized_start=587
+  _globals['_TRAINHEADREQUEST']._serialized_end=740
+  _globals['_TRAINHEADRESPONSE']._serialized_start=742
+  _globals['_TRAINHEADRESPONSE']._serialized_end=856
+  _globals['_TRAININGSERVICE']._serialized_start=859
+  _globals['_TRAININGSERVICE']._serialized_end=1043
 # @@protoc_insertion_point(module_scope)

@@ -134,3 +134,109 @@ class TrainModelResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___TrainModelResponse: _TypeAlias = TrainModelResponse  # noqa: Y015
+
+@_typing.final
+class HeadRecipe(_message.Message):
+    """The optimiser's settings for a head. Class-balanced sampling and AdamW are fixed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCHS_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    LEARNING_RATE_FIELD_NUMBER: _builtins.int
+    epochs: _builtins.int
+    """Passes over the training bags, of up to 1,000 steps each."""
+    batch_size: _builtins.int
+    """Bags per step."""
+    learning_rate: _builtins.float
+    """AdamW's step size."""
+    def __init__(
+        self,
+        *,
+        epochs: _builtins.int = ...,
+        batch_size: _builtins.int = ...,
+        learning_rate: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "epochs", b"epochs", "learning_rate", b"learning_rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeadRecipe: _TypeAlias = HeadRecipe  # noqa: Y015
+
+@_typing.final
+class TrainHeadRequest(_message.Message):
+    """One fold of one task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    TRAINING_BAGS_FIELD_NUMBER: _builtins.int
+    VALIDATION_BAGS_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    """Owner of every key in this call."""
+    kind: _builtins.str
+    """"linear" or "attention"."""
+    training_bags: _builtins.str
+    """Key of the labelled bag list to learn from."""
+    validation_bags: _builtins.str
+    """Key of the labelled bag list that selects the weights."""
+    seed: _builtins.int
+    """Decides the first weights and the sampling."""
+    @_builtins.property
+    def recipe(self) -> Global___HeadRecipe:
+        """The optimiser's settings."""
+
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        training_bags: _builtins.str = ...,
+        validation_bags: _builtins.str = ...,
+        recipe: Global___HeadRecipe | None = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "recipe", b"recipe", "seed", b"seed", "tenant", b"tenant", "training_bags", b"training_bags", "validation_bags", b"validation_bags"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainHeadRequest: _TypeAlias = TrainHeadRequest  # noqa: Y015
+
+@_typing.final
+class TrainHeadResponse(_message.Message):
+    """Progress, any number of times, then the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _common_pb2.Progress:
+        """The call is still working."""
+
+    @_builtins.property
+    def output(self) -> _common_pb2.Output:
+        """Objects "weights" (safetensors) and "card"."""
+
+    def __init__(
+        self,
+        *,
+        progress: _common_pb2.Progress | None = ...,
+        output: _common_pb2.Output | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "output", b"output", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "output"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___TrainHeadResponse: _TypeAlias = TrainHeadResponse  # noqa: Y015

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TrainingServiceStub:
-    """Trains tile classifiers.
+    """Trains tile classifiers, and heads on frozen features.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class TrainingServiceStub:
                 request_serializer=histoaudit_dot_v1_dot_training__pb2.TrainModelRequest.SerializeToString,
                 response_deserializer=histoaudit_dot_v1_dot_training__pb2.TrainModelResponse.FromString,
                 _registered_method=True)
+        self.TrainHead = channel.unary_stream(
+                '/histoaudit.v1.TrainingService/TrainHead',
+                request_serializer=histoaudit_dot_v1_dot_training__pb2.TrainHeadRequest.SerializeToString,
+                response_deserializer=histoaudit_dot_v1_dot_training__pb2.TrainHeadResponse.FromString,
+                _registered_method=True)
 
 
 class TrainingServiceServicer:
-    """Trains tile classifiers.
+    """Trains tile classifiers, and heads on frozen features.
     """
 
     def TrainModel(self, request, context):
         """Trains one network on one fold and keeps the weights that validate best.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TrainHead(self, request, context):
+        """Trains one head on one fold's bags and keeps the epoch that validates best.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_TrainingServiceServicer_to_server(servicer, server):
                     request_deserializer=histoaudit_dot_v1_dot_training__pb2.TrainModelRequest.FromString,
                     response_serializer=histoaudit_dot_v1_dot_training__pb2.TrainModelResponse.SerializeToString,
             ),
+            'TrainHead': grpc.unary_stream_rpc_method_handler(
+                    servicer.TrainHead,
+                    request_deserializer=histoaudit_dot_v1_dot_training__pb2.TrainHeadRequest.FromString,
+                    response_serializer=histoaudit_dot_v1_dot_training__pb2.TrainHeadResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'histoaudit.v1.TrainingService', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_TrainingServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TrainingService:
-    """Trains tile classifiers.
+    """Trains tile classifiers, and heads on frozen features.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class TrainingService:
             '/histoaudit.v1.TrainingService/TrainModel',
             histoaudit_dot_v1_dot_training__pb2.TrainModelRequest.SerializeToString,
             histoaudit_dot_v1_dot_training__pb2.TrainModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TrainHead(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/histoaudit.v1.TrainingService/TrainHead',
+            histoaudit_dot_v1_dot_training__pb2.TrainHeadRequest.SerializeToString,
+            histoaudit_dot_v1_dot_training__pb2.TrainHeadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TrainingServiceStub:
-    """Trains tile classifiers."""
+    """Trains tile classifiers, and heads on frozen features."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -35,17 +35,21 @@ class TrainingServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TrainingServiceAsyncStub: ...
     TrainModel: _grpc.UnaryStreamMultiCallable[_training_pb2.TrainModelRequest, _training_pb2.TrainModelResponse]
     """Trains one network on one fold and keeps the weights that validate best."""
+    TrainHead: _grpc.UnaryStreamMultiCallable[_training_pb2.TrainHeadRequest, _training_pb2.TrainHeadResponse]
+    """Trains one head on one fold's bags and keeps the epoch that validates best."""
 
 @_typing.type_check_only
 class TrainingServiceAsyncStub(TrainingServiceStub):
-    """Trains tile classifiers."""
+    """Trains tile classifiers, and heads on frozen features."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     TrainModel: _aio.UnaryStreamMultiCallable[_training_pb2.TrainModelRequest, _training_pb2.TrainModelResponse]  # type: ignore[assignment]
     """Trains one network on one fold and keeps the weights that validate best."""
+    TrainHead: _aio.UnaryStreamMultiCallable[_training_pb2.TrainHeadRequest, _training_pb2.TrainHeadResponse]  # type: ignore[assignment]
+    """Trains one head on one fold's bags and keeps the epoch that validates best."""
 
 class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Trains tile classifiers."""
+    """Trains tile classifiers, and heads on frozen features."""
 
     @_abc_1.abstractmethod
     def TrainModel(
@@ -54,5 +58,13 @@ class TrainingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_training_pb2.TrainModelResponse], _abc.AsyncIterator[_training_pb2.TrainModelResponse]]:
         """Trains one network on one fold and keeps the weights that validate best."""
+
+    @_abc_1.abstractmethod
+    def TrainHead(
+        self,
+        request: _training_pb2.TrainHeadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_training_pb2.TrainHeadResponse], _abc.AsyncIterator[_training_pb2.TrainHeadResponse]]:
+        """Trains one head on one fold's bags and keeps the epoch that validates best."""
 
 def add_TrainingServiceServicer_to_server(servicer: TrainingServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

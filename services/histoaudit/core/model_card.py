@@ -53,6 +53,11 @@ class NetworkSource(Schema):
     code_sha256: str = ""  # must be trusted before it is loaded; empty if nothing in it runs as code
 
 
+class BagInput(Schema):
+    width: int
+    batch_axis: bool  # (1, tiles, width), not (tiles, width)
+
+
 class GivenCard(Schema):
     """A model that is audited as it is. Its score is the log-odds of one task's positive class."""
 
@@ -67,6 +72,7 @@ class GivenCard(Schema):
     negated: bool = False  # its one output stands for the task's negative class
     threshold_logit: float = 0
     layer: str = ""
+    bags: BagInput | None = None  # for a head, which sees features and not pixels
     # A factory can read any file. These notice that it now builds another model.
     built_sha256: str = ""
     probe_scores: tuple[float, ...] = ()

@@ -27,8 +27,9 @@ class RegisteredModel(Schema):
         audit, tiles = self.audit, self.predictor.tiles
         cohorts = ", ".join(dict.fromkeys(row.cohort for row in audit.performance))
         attributes = ", ".join(each.attribute for each in audit.attributes) or "none"
+        seen = f"tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel" if tiles else "feature files"
         return (
-            f"{audit.positive} against {audit.negative}, on tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel"
+            f"{audit.positive} against {audit.negative}, on {seen}"
             + f" inside outlines of {self.predictor.within}" * bool(self.predictor.within)
             + f". Audited on {audit.patients} {'synthetic ' * self.synthetic}patients; cohorts: {cohorts}; "
             f"attributes: {attributes}."

@@ -15,6 +15,11 @@ KEPT = "kept"  # the status of a tile that no filter rejected
 ATTRIBUTE_COLUMN = "attribute:"  # prefix of a declared column in a table of scores
 MEASURED_COLUMN = "measured:"  # prefix of an undeclared property: measured:NAME or measured:NAME:PART
 MASK_AREA_COLUMN = "mask_area"  # the share of a tile that its mask covers
+FEATURE_SHARE_COLUMN = "feature_share"  # how much of the expected feature a tile of a bag holds; NaN if unknown
+REMOVED_COLUMN = "removed"  # the share of a bag that the feature check took
+EXAMINED_COLUMN = "examined"  # 1 if the expected feature was looked for in a bag
+REGION_SCORE_COLUMN = "region_score"  # of a tile's region as a bag of its own
+PLAIN = "features"  # the variant of stored features whose tiles were not edited
 MAX_SEED = 2**32 - 1
 
 Verdict = Literal["trustworthy", "deceptive", "not_predictive", "inconclusive"]
@@ -27,6 +32,12 @@ MaskingForm = Literal["audit", "paper"]
 BaselineKind = Literal["area", "displaced", "edges", "random_network"]
 MASKING_FORMS: tuple[MaskingForm, ...] = get_args(MaskingForm)
 NUISANCES: tuple[Nuisance, ...] = get_args(Nuisance)
+NUISANCE_ARMS = tuple(f"{name}_{arm}" for name in NUISANCES for arm in ("removed", "sham"))
+STAIN_ARMS, GLASS_AND_INK_ARMS = NUISANCE_ARMS[:2], NUISANCE_ARMS[2:]
+
+
+def masking_arms(draws: int) -> tuple[str, ...]:
+    return ("masked", *(f"control_{draw}" for draw in range(draws)))
 
 
 def masking_column(form: MaskingForm, type_number: int, arm: str = "") -> str:
@@ -46,6 +57,7 @@ class Claim(Schema):
     region_truth: str = ""
     region_truth_is_independent: bool = False
     aggregate: Aggregate = "median"
+    bags: bool = False  # the model scores a slide's tiles together
     threshold: float | None = None
     label_error: float = Field(0.0, ge=0, lt=0.5)
     thresholds: Thresholds = Thresholds()
@@ -167,6 +179,15 @@ class NucleiEvidence(Schema):
     masking: list[Masking]
 
 
+class EmbeddingRisk(Schema):
+    """What an encoder's features hold of one attribute. It decides nothing. Null where patients are too few."""
+
+    attribute: str
+    patients: int
+    decoding_auroc: Interval | None
+    robustness_index: Interval | None
+
+
 class Audit(Schema):
     task: str
     model: str
@@ -188,6 +209,7 @@ class Audit(Schema):
     attributes: list[AttributeProfile]
     performance: list[Performance]
     nuclei: NucleiEvidence | None
+    embeddings: list[EmbeddingRisk]
     thresholds: Thresholds
     not_tested: list[str]
     notes: list[str]
@@ -239,6 +261,7 @@ class Sampling(Schema):
     masking_tiles: int = Field(16, ge=1)
     saliency_tiles: int = Field(4, ge=1)
     occlusion_tiles: int = Field(1, ge=1)  # each costs fifty passes
+    bag_tiles: int = Field(128, ge=1)  # per slide, for a model of bags
     control_draws: int = Field(5, ge=5, le=100)
 
 

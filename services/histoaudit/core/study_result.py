@@ -9,17 +9,55 @@ from histoaudit.core.schema import Schema
 GUIDED_GRADCAM, OCCLUSION = "Guided Grad-CAM", "occlusion"
 
 
+class TrainedHead(Schema):
+    weights: str
+    training_tiles: int
+    selected_step: int
+    validation_loss: float
+
+
+class FeatureKind(Schema):
+    """What a model's feature files must have in common."""
+
+    tool: str
+    encoder: str  # empty where they name none
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.width} features a tile by {self.tool} ({self.encoder or 'no encoder named'})"
+
+
+class BagModel(Schema):
+    """A head on frozen features."""
+
+    encoder: str  # its manifest; empty for feature files
+    files: FeatureKind | None
+    tile_level0_px: int | None  # for files that do not state it
+    by_slide: bool  # or else each tile is a bag
+    folds: list[TrainedHead]  # empty for the user's own head
+
+
 class Predictor(Schema):
     """What one audit was of."""
 
     task: str
     model: str
-    tiles: TileRecipe
+    tiles: TileRecipe | None  # None for feature files
     within: str | None  # the outlines that its tiles lay in
     aggregate: Aggregate = "median"
     trained_here: bool = True
     description: str = ""  # for the methods; empty for the paper's networks
     saliency: str = ""  # the method's name; empty if there is none
+    bags: BagModel | None = None
+
+    @property
+    def recipe(self) -> TileRecipe:
+        assert self.tiles is not None
+        return self.tiles
+
+    @property
+    def scores_bags(self) -> bool:
+        return self.bags is not None and self.bags.by_slide
 
 
 class Difference(Schema):

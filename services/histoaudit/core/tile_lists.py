@@ -9,7 +9,7 @@ import pandas as pd
 from histoaudit.core.errors import InputError
 from histoaudit.core.packs import PackedImages, locator_columns, put_pack
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.stages import Product
+from histoaudit.core.stages import Manifest, Product
 from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table_and_facts, put_table
 
@@ -83,3 +83,10 @@ class TileList:
 
     def indexed(self, packs: dict[str, str], index: pd.DataFrame, **summary: object) -> Product:
         return Product({"index": put_table(self.store, index, "image_index"), **packs}, summary)
+
+
+def object_columns(tiling: Manifest) -> dict[str, str]:
+    """What a slide's grid lacks to locate its tiles, or the features that its file gave."""
+    if "tiles" in tiling.objects:
+        return {f"{name}_object": tiling.objects["tiles"] for name in TILE_VARIANTS}
+    return {"features_object": tiling.objects["features"]}

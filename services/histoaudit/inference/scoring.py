@@ -1,26 +1,21 @@
 """Tile logits, as the tiles are or edited."""
 
-import zlib
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.parallel import map_ahead
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import RGB, Floats, Mask
 from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.imaging.codec import decode
-from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
-from histoaudit.imaging.edits import masked_and_controls
 from histoaudit.imaging.nuclei import of_type
+from histoaudit.inference.edits import Edit
 from histoaudit.models.networks import Scorer, TileScorer, as_input
 
 MAX_REGION_PX = 4096
-NUISANCE_COLUMNS = ("stain_removed", "stain_sham", "background_removed", "background_sham", "ink_removed", "ink_sham")
 
 
 class Ensemble:
@@ -61,25 +56,10 @@ class Ensemble:
             scores[members] = self._score(pixels)[0]
         return scores
 
-    def score_masked(
-        self,
-        tiles: EncodedImages,
-        type_maps: EncodedImages,
-        type_number: int,
-        mpp: float,
-        draws: int,
-        seed: int,
-        on_progress: OnProgress = ignore_progress,
-    ) -> Floats:
-        """One row per tile: its score with the mask filled in, then with each displaced control."""
-
-        def edit(row: int) -> RGB:
-            encoded = tiles[row]
-            # Seeded by the tile itself, so its controls do not depend on what else is in the list.
-            rng = np.random.default_rng([seed, zlib.crc32(encoded)])
-            return masked_and_controls(decode(encoded), of_type(decode(type_maps[row]), type_number), mpp, draws, rng)
-
-        return self._score_edits(edit, len(tiles), 1 + draws, on_progress)
+    def score_edited(self, edit: Edit, tiles: int, on_progress: OnProgress = ignore_progress) -> pd.DataFrame:
+        """One row per tile, and a column for each of its edited copies."""
+        scores = edit.results(self._score, tiles, self._batches, self._threads, on_progress)
+        return pd.DataFrame(scores, columns=list(edit.names), dtype=float)
 
     def score_silenced(
         self,
@@ -96,39 +76,6 @@ class Ensemble:
             on_progress(rows.start, len(tiles))
             scores.append(np.column_stack([self._score(pixels, of_type(each, type_number)) for each in maps]))
         return np.concatenate(scores)
-
-    def score_without_nuisances(
-        self, images: Mapping[str, EncodedImages], normalised: bool, on_progress: OnProgress = ignore_progress
-    ) -> Floats:
-        """One row per tile, with the columns of NUISANCE_COLUMNS."""
-
-        def edit(row: int) -> RGB:
-            tile, *donors = (decode(images[name][row]) for name in ("tile", "donor", "sham_donor"))
-            restained = [with_stain_of(tile, donor, normalised) for donor in donors]
-            return np.stack(
-                [*restained, *with_flat_glass(tile), *(decode(images[name][row]) for name in NUISANCE_COLUMNS[4:])]
-            )
-
-        return self._score_edits(edit, len(images["tile"]), len(NUISANCE_COLUMNS), on_progress)
-
-    def _score_edits(self, edit: Callable[[int], RGB], count: int, copies: int, on_progress: OnProgress) -> Floats:
-        def distinct_edits(rows: range) -> tuple[RGB, list[int]]:
-            """Edits often change nothing, as on a tile without ink, so equal ones are scored once."""
-            edited = np.concatenate([edit(row) for row in rows])
-            numbers: dict[bytes, int] = {}
-            inverse = [numbers.setdefault(image.tobytes(), len(numbers)) for image in edited]
-            return edited[np.unique(inverse, return_index=True)[1]], inverse
-
-        groups = self._batches(count, copies)
-        scores = []
-        with ThreadPoolExecutor(self._threads, "histoaudit-edit") as pool:
-            for rows, (pixels, inverse) in zip(
-                groups, map_ahead(pool, distinct_edits, groups, self._threads), strict=True
-            ):
-                on_progress(rows.start, count)
-                parts = [self._score(pixels[part.start : part.stop]) for part in self._batches(len(pixels))]
-                scores.append(np.concatenate(parts)[inverse])
-        return np.concatenate(scores).reshape(count, copies)
 
     def _batches(self, count: int, copies: int = 1) -> list[range]:
         return in_order(count, self._size_px, self._device.type == "cuda", copies)

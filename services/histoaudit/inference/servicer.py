@@ -11,12 +11,15 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import type_number
 from histoaudit.core.packs import put_pack
 from histoaudit.core.progress import OnProgress
-from histoaudit.core.servicer import Servicer
+from histoaudit.core.results import masking_arms
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
-from histoaudit.inference.scoring import NUISANCE_COLUMNS, Ensemble
+from histoaudit.inference.bag_servicer import BagServicer
+from histoaudit.inference.edits import filled_in, restained, without_glass_and_ink
+from histoaudit.inference.limits import require_control_draws, require_models
+from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.checkpoints import read_model
 from histoaudit.models.closed import ClosedScorer
 from histoaudit.models.device import on_device
@@ -28,11 +31,9 @@ SCORING = Stage("scoring", version=1)
 REGION_SCORING = Stage("region_scoring", version=1)
 MASKED_SCORING = Stage("masked_scoring", version=1)
 NUISANCE_SCORING = Stage("nuisance_scoring", version=1)
-MAX_MODELS = 100
-MAX_CONTROL_DRAWS = 100
 
 
-class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
+class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_InferenceServiceServicer_to_server(self, server)
 
@@ -76,19 +77,17 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
                 raise InputError("form is not a MaskingForm.", "invalid_value")
             as_paper = request.form == pb.MASKING_FORM_PAPER
             draws = 1 if as_paper else request.control_draws
-            if not 1 <= draws <= MAX_CONTROL_DRAWS:
-                raise InputError(f"control_draws must be from 1 to {MAX_CONTROL_DRAWS}.", "invalid_value")
+            require_control_draws(draws)
 
             def compute(ensemble: Ensemble, tiles: TileList) -> Product:
                 number = type_number(request.nucleus_type, tiles.types) if request.nucleus_type else 0
                 pixels, own = tiles.images(), tiles.images("types")
                 if as_paper:
                     scores = ensemble.score_silenced(pixels, [own, tiles.images("other_types")], number, on_progress)
+                    table = pd.DataFrame(scores, columns=list(masking_arms(draws)), dtype=float)
                 else:
-                    scores = ensemble.score_masked(
-                        pixels, own, number, tiles.recipe.mpp, draws, request.seed, on_progress
-                    )
-                table = pd.DataFrame(scores, columns=["masked", *(f"control_{i}" for i in range(draws))], dtype=float)
+                    edit = filled_in(pixels, own, number, tiles.recipe.mpp, draws, request.seed)
+                    table = ensemble.score_edited(edit, len(tiles), on_progress)
                 return Product({"scores": put_table(store, table, "scores")})
 
             parameters = {
@@ -107,9 +106,9 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             def compute(ensemble: Ensemble, tiles: TileList) -> Product:
                 images = {name: tiles.images(name) for name in (*TILE_VARIANTS, *DONORS)}
-                scores = ensemble.score_without_nuisances(images, tiles.recipe.stain != "none", on_progress)
+                edit = restained(images, tiles.recipe.stain != "none") + without_glass_and_ink(images)
                 return Product(
-                    {"scores": put_table(store, pd.DataFrame(scores, columns=NUISANCE_COLUMNS, dtype=float), "scores")}
+                    {"scores": put_table(store, ensemble.score_edited(edit, len(tiles), on_progress), "scores")}
                 )
 
             return self._run(store, NUISANCE_SCORING, request.models, request.tiles, [], {}, compute)
@@ -126,8 +125,7 @@ class InferenceServicer(Servicer, rpc.InferenceServiceServicer):
         parameters: dict[str, Any],
         compute: Callable[[Ensemble, TileList], Product],
     ) -> Outcome:
-        if not 1 <= len(model_keys) <= MAX_MODELS:
-            raise InputError(f"Name from 1 to {MAX_MODELS} models.", "invalid_value")
+        require_models(model_keys)
         models = [read_model(store, key, self.settings.trusted_code) for key in model_keys]
 
         def with_ensemble(device: torch.device) -> Product:

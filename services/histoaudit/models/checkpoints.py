@@ -15,6 +15,7 @@ from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import require_recipe
 from histoaudit.models.closed import ClosedScorer
 from histoaudit.models.given import Network, load_network
+from histoaudit.models.given_head import given_scorer
 from histoaudit.models.given_scorer import GivenScorer, agree
 from histoaudit.models.networks import Scorer, Weights, trained_network
 
@@ -61,7 +62,7 @@ class GivenModel:
             return ClosedScorer(dict(zip(table["image"], table["score"], strict=True)))
         if (key := (self.identity, device, tuple(self.trusted_code))) not in _last_given:
             _last_given.clear()
-            scorer = GivenScorer(self.network(device), self.card, device)
+            scorer = given_scorer(self.network(device), self.card, device)
             if scorer.network.built_sha256 != self.card.built_sha256 or not agree(
                 scorer.probe(), self.card.probe_scores
             ):

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from histoaudit.core.nuclei import type_colour
 
 # Blue to orange through white, which every common kind of colour vision tells apart.
 NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB = (0, 114, 178), (247, 247, 247), (213, 94, 0)
+SCORE_RGB = (NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB)
+ATTENTION_RGB = (UNSURE_RGB, (90, 180, 140), (0, 70, 50))  # of neither class
 SALIENT_RGB = (255, 214, 0)
 OUTLINE_FILTER_PX = 4
 SHOWN_TILE_PX = 256
@@ -29,6 +32,7 @@ class SlideExhibit:
     cells: tuple[NDArray[Any], NDArray[Any]]  # each tile's row and column
     scores: NDArray[Any]
     labels: NDArray[Any]  # 1, 0, or negative for none
+    attention: NDArray[Any] | None = None
 
     def tissue(self) -> str:
         image = _open(self.thumbnail)
@@ -41,10 +45,15 @@ class SlideExhibit:
     def truth(self) -> str:
         return self._overlay(self.labels.astype(float), self.labels >= 0)
 
-    def _overlay(self, shares: NDArray[Any], shown: NDArray[np.bool_]) -> str:
+    def attended(self) -> str:
+        assert self.attention is not None
+        return self._overlay(self.attention / self.attention.max(), np.ones(len(self.scores), bool), ATTENTION_RGB)
+
+    def _overlay(
+        self, shares: NDArray[Any], shown: NDArray[np.bool_], stops: Sequence[Sequence[int]] = SCORE_RGB
+    ) -> str:
         """One pixel per tile, which the page stretches over the tissue."""
-        stops = np.array([NEGATIVE_RGB, UNSURE_RGB, POSITIVE_RGB])
-        colours = [np.interp(shares, [0, 0.5, 1], channel) for channel in stops.T]
+        colours = [np.interp(shares, [0, 0.5, 1], channel) for channel in np.transpose(stops)]
         pixels = np.zeros((*self.grid_shape, 4), np.uint8)
         pixels[self.cells] = np.column_stack([*colours, 255 * shown])
         return data_uri(Image.fromarray(pixels), "png")

@@ -17,19 +17,26 @@ POOLINGS = {
     "mean_probability": "mean probability",
     "max": "highest logit",
 }
+OF_BAGS = "that of the bag of its tiles, and a patient's the median of their slides"
 STARTS = {"imagenet": "ImageNet weights", RANDOM_WEIGHTS: "random weights, as the study asked"}
 
 
 def methods(result: StudyResult) -> list[str]:
     """Paragraphs: the data and networks, each task, and the statistics."""
     tasks = [
-        _task(data, data.split, folds)
+        _task(
+            data, data.split, [fold for fold in result.models if fold.task == data.task and fold.model in data.models]
+        )
         for data in result.data
         if data.split
-        and (folds := [fold for fold in result.models if fold.task == data.task and fold.model in data.models])
     ]
     others = dict.fromkeys(each.description for each in result.predictors if each.description)
-    return [f"{_cohort(result)} {_recipes(result)} {_networks(result)}".strip(), *others, *tasks, _statistics(result)]
+    return [
+        f"{_cohort(result)} {_recipes(result)} {_networks(result)}".strip(),
+        *others,
+        *dict.fromkeys(tasks),
+        _statistics(result),
+    ]
 
 
 def _cohort(result: StudyResult) -> str:
@@ -47,10 +54,12 @@ def _after(steps: Sequence[FilterStep]) -> str:
 def _recipes(result: StudyResult) -> str:
     users: dict[TileRecipe, dict[str, None]] = defaultdict(dict)
     for each in result.predictors:
-        users[each.tiles][network_name(each.model)] = None
-    cut = [_tiles(tiles, f"For {_joined(names)}, they" if len(users) > 1 else "They") for tiles, names in users.items()]
+        if each.tiles:
+            users[each.tiles][network_name(each.model)] = None
+    differ = len({each.tiles for each in result.predictors}) > 1
+    cut = [_tiles(tiles, f"For {_joined(names)}, they" if differ else "They") for tiles, names in users.items()]
     dropped = "Tiles that were mostly background or of low contrast were dropped."
-    return " ".join([*cut, dropped, "No colour profile was applied."])
+    return " ".join([*cut, dropped, "No colour profile was applied."]) * bool(cut)
 
 
 def _tiles(tiles: TileRecipe, subject: str) -> str:
@@ -76,15 +85,23 @@ def _networks(result: StudyResult) -> str:
 
 
 def _task(data: TaskData, split: Split, folds: list[TrainedFold]) -> str:
-    recipe = folds[0].training
-    recipes = {fold.model: fold.training for fold in folds}
-    cap = f", on at most {data.training_tiles_per_slide} tiles a slide" * bool(data.training_tiles_per_slide)
     return (
         f"Task '{data.task}' used {len(split.folds)} fold{'s' * (len(split.folds) > 1)}{_after(data.filters)}. "
         f"The folds were {split.design}. {split.tested_patients} patients were tested"
         + f", {split.repeatedly_tested_patients} of them more than once" * bool(split.repeatedly_tested_patients)
         + f"; {split.untested_patients} only trained or validated, and were not scored" * bool(split.untested_patients)
-        + f". Training ran for {recipe.epochs} epoch{'s' * (recipe.epochs > 1)} at a learning rate of "
+        + f".{_training(folds, data.training_tiles_per_slide)}"
+    )
+
+
+def _training(folds: list[TrainedFold], tiles_per_slide: int | None) -> str:
+    """Of the paper's networks. A head's is in its own description."""
+    if not folds:
+        return f" Training used at most {tiles_per_slide} tiles a slide." * bool(tiles_per_slide)
+    recipe, recipes = folds[0].training, {fold.model: fold.training for fold in folds}
+    cap = f", on at most {tiles_per_slide} tiles a slide" * bool(tiles_per_slide)
+    return (
+        f" Training ran for {recipe.epochs} epoch{'s' * (recipe.epochs > 1)} at a learning rate of "
         f"{recipe.learning_rate:g}{cap}, {_batches(recipes)}. "
         f"The weights with the {SELECTIONS[recipe.select]} were kept."
     )
@@ -119,7 +136,15 @@ def _statistics(result: StudyResult) -> str:
         if repeated
         else "Intervals come from leaving out one patient at a time.",
         f"For each patient and label, edits used seeded samples of tiles: at most {sampling.masking_tiles}"
-        f"{''.join(saliency)}.",
+        f"{''.join(saliency)}." * any(each.tiles and not each.scores_bags for each in result.predictors),
+        f"Bags were edited, and nuclei found, in seeded samples of at most {sampling.bag_tiles} tiles a slide."
+        * any(each.tiles and each.scores_bags for each in result.predictors),
+        f"A bag's expected feature was tested by removing the tiles that held more of it than the bag's mean, against "
+        f"{sampling.control_draws} random removals of as many."
+        * any(
+            each.scores_bags and any(check.control_auroc is not None for check in audit.checks)
+            for each, audit in zip(result.predictors, result.audits, strict=True)
+        ),
         *_features(result),
     ]
     if result.paper:
@@ -139,10 +164,10 @@ def _statistics(result: StudyResult) -> str:
 def _pooling(result: StudyResult) -> list[str]:
     users: dict[str, dict[str, None]] = defaultdict(dict)
     for each in result.predictors:
-        users[each.aggregate][network_name(each.model)] = None
+        pooled = f"the {POOLINGS[each.aggregate]} of its tiles, and a patient's that of their slides"
+        users[OF_BAGS if each.scores_bags else pooled][network_name(each.model)] = None
     return [
-        (f"For {_joined(names)}, a" if len(users) > 1 else "A")
-        + f" slide's score is the {POOLINGS[how]} of its tiles, and a patient's that of their slides."
+        (f"For {_joined(names)}, a" if len(users) > 1 else "A") + f" slide's score is {how}."
         for how, names in users.items()
     ]
 

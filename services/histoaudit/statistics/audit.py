@@ -14,7 +14,7 @@ from histoaudit.statistics.fold_offsets import fold_offsets
 from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copies
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
 from histoaudit.statistics.masking import with_masking
-from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance
+from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance, without_pixels
 from histoaudit.statistics.performance import performance, profile
 from histoaudit.statistics.skill import skill_of
 from histoaudit.statistics.strata import Strata, crossed, stratify
@@ -66,8 +66,10 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
             row
             for name, each in cohorts.items()
             for row in performance(name, each.tiles, claim.threshold, claim.aggregate)
+            if not (claim.bags and row.level.startswith("tile"))
         ],
         nuclei=evidence.nuclei and with_masking(evidence.nuclei, edits, claim.threshold),
+        embeddings=list(evidence.embeddings),
         not_tested=caveats.not_tested(claim, evidence, [*listed, *unmeasured, *assumptions]),
         notes=caveats.notes(claim, evidence, internal, copies),
     )
@@ -93,12 +95,13 @@ class Examination:
         shown = offsets.doubted(skill_of(self.internal, self.rows, self.reference, claim.thresholds))
         prepared = [*self._transfers(), *self._confounders()]
         prepared += [region_truth_of(claim, self.internal)] if claim.region_truth else []
-        nuisances = self._nuisances(edits) if edits else []
+        nuisances = self._nuisances(edits) if edits and not evidence.from_feature_files else []
         failable = sum(isinstance(each, Challenge) for each in prepared) + sum(each.declared for each in nuisances)
         context = Context(claim, shown.outcome == "pass", max(1, failable))
         challenges = [offsets.doubted(decided(each, context)) for each in prepared]
-        challenges += [feature_of(edits, context)] if claim.relies_on else []
+        challenges += [feature_of(edits, context, evidence.from_feature_files)] if claim.relies_on else []
         challenges += [each.decide(context) for each in nuisances]
+        challenges += without_pixels(claim.nuisances) if evidence.from_feature_files else []
         measured = (
             []
             if evidence.slides is None

@@ -38,7 +38,7 @@ def notes(claim: Claim, evidence: Evidence, internal: Cohort, copies: Copies) ->
 
 def not_tested(claim: Claim, evidence: Evidence, checks: Sequence[Check]) -> list[str]:
     untested = list(dict.fromkeys(check.detail for check in checks if check.outcome == "not_run"))
-    if evidence.edits is None:
+    if evidence.edits is None or evidence.from_feature_files:
         untested.append(
             "Anything that needs pixels: stain, ink, background, scanner, compression, what the model looks at, and "
             "copies of a slide under another name."

@@ -1,23 +1,23 @@
 """What an audit is given. docs/formats.md lists the tables' columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Claim, NucleiEvidence
+from histoaudit.core.results import (
+    ATTRIBUTE_COLUMN,
+    INTERNAL,
+    NUISANCE_ARMS,
+    Claim,
+    EmbeddingRisk,
+    NucleiEvidence,
+)
 
 SCORE_COLUMNS = ("patient", "slide", "cohort", "fold", "label", "score")
-EDIT_COLUMNS = (
-    "patient",
-    "slide",
-    "fold",
-    "label",
-    "score",
-    *(f"{name}_{arm}" for name in NUISANCES for arm in ("removed", "sham")),
-)
+EDIT_COLUMNS = ("patient", "slide", "fold", "label", "score")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Evidence:
     missing_row_shares: Mapping[str, float] = field(default_factory=dict)  # by cohort
     trained_on_patients: int | None = None  # of those scored; None if unknown
     nuclei: NucleiEvidence | None = None  # the audit adds its masking
+    from_feature_files: bool = False  # its edits can only remove tiles
+    embeddings: Sequence[EmbeddingRisk] = ()
 
     @property
     def external_cohorts(self) -> list[str]:
@@ -46,7 +48,9 @@ class Evidence:
             self.scores, [*SCORE_COLUMNS, *declared, *(["region", "truth"] if claim.region_truth else [])], "scores"
         )
         if self.edits is not None:
-            require_columns(self.edits, list(EDIT_COLUMNS), "edited scores")
+            require_columns(
+                self.edits, [*EDIT_COLUMNS, *NUISANCE_ARMS * (not self.from_feature_files)], "edited scores"
+            )
         if self.slides is not None:
             require_columns(self.slides, ["slide", "patient"], "slides")
         if not (self.scores["cohort"] == INTERNAL).any():

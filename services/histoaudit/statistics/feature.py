@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from histoaudit.core.results import MASK_AREA_COLUMN, Check, masking_column
+from histoaudit.core.results import EXAMINED_COLUMN, MASK_AREA_COLUMN, REMOVED_COLUMN, Check, masking_column
 from histoaudit.statistics.auroc import auroc
 from histoaudit.statistics.challenges import NO_SKILL, Context, Ruling, not_run, shortfall
 from histoaudit.statistics.jackknife import Estimate
@@ -19,13 +19,20 @@ MIN_AREA_RATIO = 2 / 3
 ALPHA_TO_PASS = 0.005  # at 0.025, over 1% of the models that ignore the feature pass
 
 
-def feature_of(edits: Cohort | None, context: Context) -> Check:
+def feature_of(edits: Cohort | None, context: Context, from_feature_files: bool = False) -> Check:
     subject = context.claim.relies_on
     if edits is None or len(_draws(edits, "")) < MIN_CONTROL_DRAWS:
+        if from_feature_files:
+            detail = f"Feature files have no pixels in which to find {subject}."
+            remedy = "The slides and the encoder, or outlines or regions that the model should rely on."
+            return not_run("feature", subject, "mechanism_untested", detail, remedy=remedy)
         detail = f"No masks of {subject} could be made at this resolution."
         return not_run("feature", subject, "mechanism_untested", detail, remedy=f"Tiles fine enough to show {subject}.")
     if problem := _unfair_masks(edits.tiles, subject):
         return not_run("feature", subject, "mechanism_untested", problem, remedy="A feature that both classes have.")
+    if problem := _unfair_removal(edits.tiles, subject):
+        remedy = "Slides of both classes, each examined for the feature, that hold tiles with and without it."
+        return not_run("feature", subject, "mechanism_untested", problem, remedy=remedy)
     check, of_all = _feature_by(edits, "", context), masking_column("audit", 0)
     # Tumour nuclei lie in one class, so filling them in shifts that class alone, whatever the model reads.
     if (
@@ -65,6 +72,20 @@ def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
     )
 
 
+def _unfair_removal(bags: pd.DataFrame, subject: str) -> str:
+    if REMOVED_COLUMN not in bags:
+        return ""
+    if not bags[REMOVED_COLUMN].any():
+        return f"No bag has tiles both with and without {subject}, so none could be removed."
+    examined = bags.groupby(["label", "patient"])[EXAMINED_COLUMN].mean().groupby("label").mean()
+    if examined.min() > MIN_AREA_RATIO * examined.max():
+        return ""
+    return (
+        f"{examined[True]:.0%} of the positive patients' slides were examined for {subject}, and {examined[False]:.0%} "
+        "of the negative ones'. Removing those tiles would shift one class alone, whatever the model reads."
+    )
+
+
 def mean_of(draws: Sequence[Estimate]) -> Estimate:
     """Draws are averaged as metrics. The metric of their mean score would average the damage away."""
     return functools.reduce(operator.add, draws).scaled(1 / len(draws))
@@ -95,13 +116,18 @@ def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], 
             "undecided", "too_few_patients", f"it may rely on {subject}, but these patients are too few to be sure"
         )
         fields = shortfall(lost.patients, lost.growth_to_reject(0, ALPHA_TO_PASS), f"the feature check of '{subject}'")
+    edit, sham = (
+        (f"when each bag loses its tiles of {subject}", "when it loses as many at random")
+        if context.claim.bags
+        else (f"with {subject} filled in", "with the same masks displaced")
+    )
     return Check(
         kind="feature",
         subject=subject,
         outcome=ruling.outcome,
         reason_code=ruling.code,
-        detail=f"AUROC goes from {unedited.value:.2f} to {masked.value:.2f} with {subject} filled in, and to "
-        f"{control.value:.2f} with the same masks displaced: {ruling.meaning}.",
+        detail=f"AUROC goes from {unedited.value:.2f} to {masked.value:.2f} {edit}, and to {control.value:.2f} {sham}: "
+        f"{ruling.meaning}.",
         patients=unedited.patients,
         reference_auroc=unedited.value,
         challenged_auroc=masked.value,

@@ -27,14 +27,15 @@ class Copies:
 
 
 def find_copies(slides: pd.DataFrame | None) -> Copies:
-    if slides is None or "fingerprint" not in slides:
+    if slides is None or not (column := next((name for name in ("fingerprint", "sha256") if name in slides), "")):
         return Copies([], 0)
     names, patients = slides["slide"].tolist(), slides["patient"].tolist()
     # Identical files first: a slide with more copies than there are candidates could otherwise hide one.
-    first_alike = pd.Series(range(len(slides))).groupby(slides["fingerprint"].to_numpy()).transform("min")
+    first_alike = pd.Series(range(len(slides))).groupby(slides[column].to_numpy()).transform("min")
     distinct = first_alike.unique().tolist()
     pairs = [(first, copy) for copy, first in enumerate(first_alike) if first != copy]
-    pairs += [(distinct[a], distinct[b]) for a, b in near_duplicates(slides["fingerprint"].iloc[distinct].tolist())]
+    if column == "fingerprint":  # feature files have none
+        pairs += [(distinct[a], distinct[b]) for a, b in near_duplicates(slides["fingerprint"].iloc[distinct].tolist())]
     across = [(names[a], names[b]) for a, b in pairs if patients[a] != patients[b]]
     return Copies(across, len(pairs) - len(across))
 

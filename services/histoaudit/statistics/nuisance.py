@@ -1,10 +1,11 @@
 """Check N: does the skill survive when stain colour, background or ink no longer says anything about the label?"""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from histoaudit.core.results import Check, CheckKind, Nuisance
-from histoaudit.statistics.challenges import SUSPECTED, UNPROVEN, Challenge, Context, Ruling
+from histoaudit.statistics.challenges import SUSPECTED, UNPROVEN, Challenge, Context, Ruling, not_run
 from histoaudit.statistics.feature import MIN_CONTROL_SKILL_KEPT
 from histoaudit.statistics.jackknife import Estimate
 from histoaudit.statistics.skill_lost import Finding, SkillLost
@@ -21,6 +22,11 @@ EDIT_RUINS_MODEL = Ruling(
     "A model that withstands small changes of colour.",
 )
 
+SAMPLE_RUINS_MODEL = EDIT_RUINS_MODEL._replace(
+    meaning="a sample of each bag, under the sham edit, already loses the skill, so the comparison says nothing",
+    remedy="A higher sampling.bag_tiles, or a model that withstands small changes of colour.",
+)
+
 
 @dataclass(frozen=True)
 class NuisanceRemoved(Challenge):
@@ -32,7 +38,7 @@ class NuisanceRemoved(Challenge):
 
     def decide(self, context: Context) -> Check:
         if context.skill_shown and self.lost.skill <= MIN_CONTROL_SKILL_KEPT * (self.unedited_auroc - 0.5):
-            return self.as_check(context, EDIT_RUINS_MODEL)
+            return self.as_check(context, SAMPLE_RUINS_MODEL if context.claim.bags else EDIT_RUINS_MODEL)
         return super().decide(context)
 
     def rule(self, finding: Finding, context: Context) -> Check:
@@ -57,3 +63,17 @@ class NuisanceRemoved(Challenge):
 
 def nuisance(name: Nuisance, unedited: Estimate, sham: Estimate, removed: Estimate, declared: bool) -> NuisanceRemoved:
     return NuisanceRemoved(name, SkillLost.paired(sham, sham - removed), SETTINGS[name], unedited.value, declared)
+
+
+def without_pixels(declared: Sequence[Nuisance]) -> list[Check]:
+    """A head on feature files may read stain as well as any model, and nothing could show it."""
+    return [
+        not_run(
+            "nuisance",
+            name,
+            "missing_input",
+            f"The {name} cannot be edited in feature files, so the model may be reading it.",
+            remedy="The slides and the encoder, in place of the feature files.",
+        )
+        for name in dict.fromkeys(["stain", *declared])
+    ]

@@ -5,11 +5,12 @@ from typing import Any, get_args
 
 import grpc
 
+from histoaudit.core.bags import BagList
 from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_message
 from histoaudit.core.paper import PaperClaim
 from histoaudit.core.progress import OnProgress
-from histoaudit.core.results import Aggregate, Claim, NucleiEvidence
+from histoaudit.core.results import ATTRIBUTE_COLUMN, Aggregate, Claim, EmbeddingRisk, NucleiEvidence
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
@@ -19,6 +20,7 @@ from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.codec import decode
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.comparison import Contender, compare
+from histoaudit.statistics.embeddings import embedding_risk
 from histoaudit.statistics.evidence import SCORE_COLUMNS, Evidence, require_columns
 from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
 from histoaudit.statistics.reproduction import reproduce
@@ -28,7 +30,7 @@ from histoaudit.v1 import statistics_pb2_grpc as rpc
 
 COMPARISON = Stage("comparison", version=1)
 REPRODUCTION = Stage("reproduction", version=1)
-AUDIT = Stage("audit", version=5)
+AUDIT = Stage("audit", version=6)
 
 
 class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
@@ -51,17 +53,22 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
                     slides=get_table(store, request.slides, "slide_survey") if request.slides else None,
                     missing_patients=missing,
                     trained_on_patients=trained_on,
+                    from_feature_files=request.from_feature_files,
+                    embeddings=_embedding_risks(store, request.embeddings, claim) if request.embeddings else (),
                     nuclei=_nuclei(store, request.explained_tiles, source, claim.seed)
                     if request.explained_tiles
                     else None,
                 )
                 return Product({"audit": store.put_json(audit(claim, evidence))})
 
-            inputs = {name: getattr(request, name) for name in ("scores", "edits", "slides", "explained_tiles")}
+            inputs = {
+                name: getattr(request, name) for name in ("scores", "edits", "slides", "explained_tiles", "embeddings")
+            }
             parameters = {
                 "claim": claim.model_dump(mode="json"),
                 "missing": missing,
                 "trained_on": trained_on,
+                "from_feature_files": request.from_feature_files,
                 **source,
             }
             return AUDIT.run_once(store, inputs, parameters, compute)
@@ -123,3 +130,10 @@ def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> Nuclei
     return NucleiEvidence(
         **source, types=tiles.types, tiles=len(tiles) - flat_maps, flat_maps=flat_maps, overlap=overlap, masking=[]
     )
+
+
+def _embedding_risks(store: Store, key: str, claim: Claim) -> list[EmbeddingRisk]:
+    names = (*claim.attributes, *claim.explains)
+    bags = BagList.read(store, key, ["patient", "label", *(ATTRIBUTE_COLUMN + name for name in names)])
+    groups, means = bags.means()
+    return [embedding_risk(name, groups, means, claim.seed) for name in names]

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
-from histoaudit.core.results import NO_REGION, Check, CheckKind, Claim
+from histoaudit.core.results import NO_REGION, REGION_SCORE_COLUMN, Check, CheckKind, Claim
 from histoaudit.statistics.auroc import Flags, Scored, auroc
 from histoaudit.statistics.challenges import (
     MAX_LABEL_ERROR,
@@ -124,10 +124,11 @@ def region_truth(subject: str, regions: Scored, has_truth: Flags) -> Challenge |
 
 
 def region_truth_of(claim: Claim, internal: Cohort) -> Challenge | Check:
+    score = REGION_SCORE_COLUMN if REGION_SCORE_COLUMN in internal.tiles else "score"
     regions = (
         internal.tiles[internal.tiles["region"] != NO_REGION]
         .groupby(["patient", "slide", "region", "truth", "label"], as_index=False)
-        .agg(score=pd.NamedAgg("score", claim.aggregate), fold=("fold", "first"))
+        .agg(score=pd.NamedAgg(score, claim.aggregate), fold=("fold", "first"))
     )
     if regions.empty:
         return not_run(

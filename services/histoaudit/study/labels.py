@@ -54,6 +54,16 @@ class SlideTiles:
             rows[tiles[known]] = self.regions.index[regions[known]]
         return {"truth": truth, "region": np.where(truth == UNLABELLED, -1, rows)}
 
+    def feature_shares(self, task: TaskSpec) -> NDArray[np.float64]:
+        """1 where a tile is of the outlines or regions that the task relies on, 0 where not, and NaN if unknown."""
+        area = task.relied_on_area
+        assert area is not None
+        if area["outlines"]:
+            drawn = self.outlines
+            return np.full(len(self.boxes), drawn.overlaps(self.boxes, area["outlines"]) if drawn else np.nan, float)
+        codes = _coded(self._values(users_column(area["column"]), from_regions=True), Classes(area["value"]))
+        return np.where(codes == UNLABELLED, np.nan, codes == POSITIVE)
+
     def regions_without_tiles(self) -> int:
         return 0 if self.regions is None else len(self.regions) - len(np.unique(self._tiles_in_regions()[0]))
 

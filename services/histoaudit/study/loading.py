@@ -32,7 +32,7 @@ from histoaudit.study.study_file import read_study_file
 from histoaudit.study.study_joins import joined
 from histoaudit.study.study_outlines import note_unmapped, outline_notes, read_annotations
 from histoaudit.study.tables import Table, read_table
-from histoaudit.study.text import column_key, listed
+from histoaudit.study.text import column_key, folded, listed
 
 MAX_ATTEMPTS = 100
 CAUSED_BY_LOST_ROWS = (
@@ -185,8 +185,13 @@ def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> N
                 f"no annotation has outlines of class '{name}' (found {listed(found)}). Name one of those.",
                 "unknown_class",
             )
-    if (label.source == "regions" or task.region_truth) and "regions" not in tables:
+    column = task.relied_on_area and task.relied_on_area["column"]
+    if (label.source == "regions" or task.region_truth or column) and "regions" not in tables:
         raise InputError("it needs a table of regions. Add 'regions: FILE'.", "no_regions")
+    if task.relied_on_area and column:
+        values, wanted = tables["regions"].column(column).unique(), task.relied_on_area["value"]
+        if folded(wanted) not in map(folded, values):
+            raise InputError(f"no region's {column} is '{wanted}'. Name one of {listed(values)}.", "unknown_class")
     if task.subtypes:
         column_of(study.slides, task.subtypes)
         if label.source != "slides":

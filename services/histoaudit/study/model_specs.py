@@ -1,9 +1,11 @@
 """The entries under `models:` in a study file. Each kind is told apart by a key of its own."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, PositiveFloat, Tag, model_validator
 
+from histoaudit.core.encoder_card import EncoderOptions, HeadKind, HeadRecipe
 from histoaudit.core.model_card import Form, OutputKind
 from histoaudit.core.recipes import Architecture, Encoding, Stain, TileShape
 from histoaudit.core.results import Aggregate
@@ -43,6 +45,10 @@ class BaseModelSpec(Schema):
 
     @property
     def is_trained_here(self) -> bool:
+        return True
+
+    @property
+    def has_pixels(self) -> bool:
         return True
 
     def tiles(self, study: TilesSpec) -> TilesSpec:
@@ -136,15 +142,90 @@ class GivenSpec(BaseModelSpec):
         return self
 
 
+class GivenHeadSpec(GivenSpec):
+    """A head trained elsewhere. Its name and tasks are those of its model."""
+
+    batch_axis: bool = True
+
+    @model_validator(mode="after")
+    def _is_a_head(self) -> Self:
+        of_tiles = {*TilesSpec.model_fields, "timm", "torchvision", "closed", "mean", "std", "layer", "aggregate"}
+        if stated := sorted(of_tiles & self.model_dump(exclude_defaults=True).keys()):
+            raise ValueError(f"a head is a 'factory' or a 'file' that sees features, so it takes no '{stated[0]}'")
+        return self
+
+
+def _as_json(value: Any) -> Any:
+    """A study file's scalars are text."""
+    if isinstance(value, list):
+        return [_as_json(each) for each in value]
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+class BagSpec(BaseModelSpec, EncoderOptions):
+    """A head on the features of a frozen encoder, or on those in the user's files."""
+
+    UNLESS_STATED: ClassVar[dict[str, Any]] = GivenSpec.UNLESS_STATED
+
+    encoder: Name | None = None
+    weights: Name | None = None
+    features: Name | None = None
+    tile_level0_px: int | None = Field(None, ge=1, le=1 << 20)
+    head: Annotated[
+        Annotated[HeadKind, Tag("TrainedHeadSpec")] | Annotated[GivenHeadSpec, Tag("GivenHeadSpec")],
+        Discriminator(lambda head: "TrainedHeadSpec" if isinstance(head, str) else "GivenHeadSpec"),
+    ] = "attention"
+    training: HeadRecipe = HeadRecipe()
+
+    @property
+    def is_trained_here(self) -> bool:
+        return isinstance(self.head, str)
+
+    @property
+    def has_pixels(self) -> bool:
+        return not self.features
+
+    @property
+    def encoder_options(self) -> EncoderOptions:
+        stated = self.model_dump(include=set(EncoderOptions.model_fields))
+        return EncoderOptions(**stated | {"arguments": {key: _as_json(each) for key, each in self.arguments.items()}})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_head(cls, entry: Any) -> Any:
+        if isinstance(entry, dict) and isinstance(entry.get("head"), dict):
+            return entry | {"head": entry["head"] | {"name": entry.get("name", "-"), "tasks": entry.get("tasks", ())}}
+        return entry
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.encoder) == bool(self.features):
+            raise ValueError("a head needs either an 'encoder' or a column of 'features', and not both")
+        of_encoders = {*TilesSpec.model_fields, *EncoderOptions.model_fields, "weights"}
+        unused = (of_encoders if self.features else {"tile_level0_px"}) | (
+            set() if self.is_trained_here else {"training"}
+        )
+        if stated := sorted(unused & self.model_dump(exclude_defaults=True).keys()):
+            raise ValueError(f"'{stated[0]}' has no effect on this kind of model; remove it")
+        return self
+
+
 def _kind(entry: Any) -> str:
     if isinstance(entry, BaseModelSpec):
         return type(entry).__name__
     keys = entry.keys() if isinstance(entry, dict) else set()
+    if keys & {"encoder", "features", "head"}:
+        return "BagSpec"
     return "GivenSpec" if keys & {*GIVEN_KEYS, "output"} else "NetworkSpec"
 
 
 ModelSpec = Annotated[
-    Annotated[NetworkSpec, Tag("NetworkSpec")] | Annotated[GivenSpec, Tag("GivenSpec")],
+    Annotated[NetworkSpec, Tag("NetworkSpec")]
+    | Annotated[GivenSpec, Tag("GivenSpec")]
+    | Annotated[BagSpec, Tag("BagSpec")],
     Discriminator(_kind),
     BeforeValidator(lambda entry: {"name": entry} if isinstance(entry, str) else entry),
 ]

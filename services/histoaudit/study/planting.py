@@ -25,11 +25,15 @@ def plant(study: Study, mark: Mark) -> Study:
     The mark agrees with the label in external cohorts too, so the transfer check cannot give it away.
     """
     first, task = next(iter(study.spec.tasks.items()))
-    models = [each.model_copy(update={"tasks": ()}) for each in study.spec.models_for(first) if each.is_trained_here]
+    models = [
+        each.model_copy(update={"tasks": ()})
+        for each in study.spec.models_for(first)
+        if each.is_trained_here and each.has_pixels
+    ]
     if not models:
         raise InputError(
             f"{study.path}: a positive control trains a model on the planted mark, and no model of the first task "
-            "is trained here. Add one, such as resnet18.",
+            "is trained here on pixels. Add one, such as resnet18.",
             "invalid_value",
         )
     study = study.for_task(task)

@@ -22,6 +22,10 @@ def at_most_per_slide(tiles: pd.DataFrame, count: int, seed: int) -> pd.DataFram
     return tiles.iloc[order].groupby("slide").head(count).sort_index()
 
 
+def fold_seed(seed: int, fold: int) -> int:
+    return int(np.random.SeedSequence([seed, fold]).generate_state(1)[0])
+
+
 def _draws(tiles: pd.DataFrame, seed: int) -> "pd.Series[int]":
     slides, digests = pd.factorize(tiles["slide_sha256"])
     salts = np.array([_salt(digest, seed) for digest in digests], np.uint64)[slides]

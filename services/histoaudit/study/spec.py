@@ -1,5 +1,6 @@
 """The schema of the study file."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -14,9 +15,11 @@ from histoaudit.study.classes import NOT_A_CLASS, Classes
 from histoaudit.study.fields import Name, Names, as_list
 from histoaudit.study.filters import Filters
 from histoaudit.study.fold_designs import FoldSpec
-from histoaudit.study.model_specs import ModelSpec, ModelSpecs, NetworkSpec, TilesSpec
+from histoaudit.study.model_specs import BagSpec, ModelSpec, ModelSpecs, NetworkSpec, TilesSpec
 from histoaudit.study.study_joins import JoinSpec
 from histoaudit.study.text import column_key, folded
+
+RELIED_ON_AREA = re.compile(r"(?P<outlines>.+) outlines|regions where (?P<column>.+?) is (?P<value>.+)", re.IGNORECASE)
 
 
 class NucleiSpec(Schema):
@@ -100,7 +103,7 @@ class TaskSpec(Schema):
     @property
     def outline_classes(self) -> list[str]:
         labelling = [self.label.positive, self.label.negative] if self.label.source == "annotation" else []
-        return [name for name in (self.within, *labelling, *self.test_sets.values()) if name]
+        return [name for name in (self.within, *labelling, *self.test_sets.values(), self.relied_on_outlines) if name]
 
     @property
     def classes(self) -> Classes:
@@ -115,11 +118,24 @@ class TaskSpec(Schema):
     def nucleus_type(self) -> str | None:
         """Of the nuclei that it relies on; empty for all. None if it relies on a column of masks, or on nothing."""
         *words, last = (self.relies_on or "-").split()
-        return " ".join(words) if folded(last) == NUCLEI else None
+        return " ".join(words) if folded(last) == NUCLEI and not self.relied_on_area else None
 
     @property
     def mask_column(self) -> str | None:
-        return self.relies_on if self.nucleus_type is None else None
+        return self.relies_on if self.nucleus_type is None and not self.relied_on_area else None
+
+    @property
+    def relied_on_area(self) -> re.Match[str] | None:
+        """Outlines or regions, whose tiles can be taken from a bag."""
+        return RELIED_ON_AREA.fullmatch(self.relies_on or "")
+
+    @property
+    def relied_on_outlines(self) -> str | None:
+        return self.relied_on_area["outlines"] if self.relied_on_area else None
+
+    @property
+    def has_slide_bags(self) -> bool:
+        return self.label.source == "slides"
 
     @model_validator(mode="after")
     def _columns_once(self) -> Self:
@@ -188,6 +204,13 @@ class StudySpec(Schema):
             for name in model.tasks:
                 if not any(model.model_copy(update={"tasks": (name,)}).is_for(task) for task in self.tasks):
                     raise ValueError(f"model '{model.name}' is for the task '{name}', which the study does not have")
+        for name, task in self.tasks.items():
+            of_bags = task.has_slide_bags and all(isinstance(each, BagSpec) for each in self.models_for(name))
+            if task.relied_on_area and not of_bags:
+                raise ValueError(
+                    f"task '{name}' relies on {task.relies_on}, whose tiles can only be taken from a bag. That needs a "
+                    "label from slides, and models with an 'encoder' or 'features'. Rely on nuclei or masks instead"
+                )
         if idle := [name for name in self.tasks if not self.models_for(name)]:
             raise ValueError(f"no model is for the task '{idle[0]}'. Add it to a model's 'tasks', or remove it")
         return self

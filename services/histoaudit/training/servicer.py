@@ -11,7 +11,6 @@ from histoaudit.core.messages import from_message
 from histoaudit.core.model_card import ModelCard
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import RANDOM_WEIGHTS, TrainingRecipe
-from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
@@ -19,13 +18,14 @@ from histoaudit.models.checkpoints import put_weights
 from histoaudit.models.device import on_device
 from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
 from histoaudit.training.fit import LabelledTiles, Schedule, fit
+from histoaudit.training.head_servicer import HeadServicer
 from histoaudit.v1 import training_pb2 as pb
 from histoaudit.v1 import training_pb2_grpc as rpc
 
 TRAINING = Stage("training", version=1)
 
 
-class TrainingServicer(Servicer, rpc.TrainingServiceServicer):
+class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_TrainingServiceServicer_to_server(self, server)
 

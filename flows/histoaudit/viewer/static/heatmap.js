@@ -1,6 +1,6 @@
 // Each kept tile's score. Those that the audit did not need are fetched in batches, nearest to the view first.
 
-import { $, colourAt, element, get, report, rgb } from "./page.js";
+import { $, colourAt, element, get, percent, report, rgb } from "./page.js";
 
 const OUT_OF_SCOPE = -2;
 const MAX_CANVAS_PX = 8192;
@@ -8,6 +8,9 @@ const MAX_CANVAS_PX = 8192;
 export class Heatmap {
   constructor({ run, audit, slide, layers, address, signal, redraw }) {
     Object.assign(this, { audit, slide, layers, address, signal, redraw, colours: run.colours, centre: [0, 0] });
+    this.attentionColours = run.attention_colours;
+    $("heat-attention").hidden = $("heat-attention").disabled = !layers.attention;
+    if (!layers.attention && $("heat-kind").value === "attention") $("heat-kind").value = "score";
     this.waiting = new Set(layers.batches.keys());
     this.requests = new Map();
     this.numbers = new Map(slide.tiles.map((corner, tile) => [String(corner), tile]));
@@ -21,7 +24,11 @@ export class Heatmap {
   }
 
   tileAt(point) {
-    return this.numbers.get(String(this.cornerAt(point)));
+    // Tiles from feature files need not lie on the grid.
+    const side = this.slide.side_level0_px;
+    const holds = ([x, y]) => x <= point.x && point.x < x + side && y <= point.y && point.y < y + side;
+    const tile = this.numbers.get(String(this.cornerAt(point))) ?? this.slide.tiles.findIndex(holds);
+    return tile < 0 ? undefined : tile;
   }
 
   describe(tile) {
@@ -33,7 +40,9 @@ export class Heatmap {
     const truth =
       label === OUT_OF_SCOPE ? `not inside ${within}` : label < 0 ? "no label" : `label ${label ? positive : negative}`;
     if (score === null) return `Not scored${this.waiting.size ? " yet" : ""}; ${truth}.`;
-    return `Called ${score >= this.audit.threshold ? positive : negative} (score ${score.toFixed(2)}); ${truth}.`;
+    const attention = this.layers.attention?.[tile] ?? null;
+    const weight = attention === null ? "" : `; attention ${percent(attention)} of the highest`;
+    return `Called ${score >= this.audit.threshold ? positive : negative} (score ${score.toFixed(2)})${weight}; ${truth}.`;
   }
 
   async scoreOf(tile) {
@@ -47,17 +56,24 @@ export class Heatmap {
     const kind = $("heat-kind").value;
     this.cells.getContext("2d").reset();
     this.paint(this.slide.tiles.keys());
-    const stops = kind === "score" ? colours.map(rgb) : [`${rgb(colours[0])} 50%`, `${rgb(colours[2])} 50%`];
+    const [low, high] = [audit.negative, audit.positive];
+    const halves = [`${rgb(colours[0])} 50%`, `${rgb(colours[2])} 50%`];
+    const [stops, ...ends] = {
+      score: [colours.map(rgb), `0: ${low}`, `1: ${high}`],
+      label: [halves, low, high],
+      wrong: [halves, `Wrongly ${low}`, `Wrongly ${high}`],
+      attention: [this.attentionColours.map(rgb), "None", "The slide's highest"],
+    }[kind];
     $("ramp").style.background = `linear-gradient(90deg, ${stops})`;
-    const prefixes = { score: ["0: ", "1: "], label: ["", ""], wrong: ["Wrongly ", "Wrongly "] }[kind];
-    $("ramp-negative").textContent = prefixes[0] + audit.negative;
-    $("ramp-positive").textContent = prefixes[1] + audit.positive;
+    [$("ramp-negative").textContent, $("ramp-positive").textContent] = ends;
+    const alone = audit.of_bags && audit.trained_here ? "A tile's score is what it would get alone." : "";
+    const caveat = kind === "attention" ? "Attention is never evidence of what a model reads." : layers.no_model || alone;
     const models = layers.models > 1 ? `The median of ${layers.models} models` : "By a model";
     const scope = layers.labels.includes(OUT_OF_SCOPE)
       ? ` Tiles not inside ${audit.within} lie outside the task, and are drawn small.`
       : "";
     const saw = layers.saw_patient ? "learned from" : audit.trained_here ? "never saw" : "is not known to have seen";
-    $("heat-note").textContent = `${models} that ${saw} this patient.${scope} ${layers.no_model}`.trim();
+    $("heat-note").textContent = `${models} that ${saw} this patient.${scope} ${caveat}`.trim();
     this.showProgress();
   }
 
@@ -67,11 +83,12 @@ export class Heatmap {
     for (const tile of tiles) {
       const [score, label] = [this.layers.scores[tile], this.layers.labels[tile]];
       const isWrong = label >= 0 && score !== null && Number(score >= this.audit.threshold) !== label;
-      const value = { score, label: label >= 0 ? label : null, wrong: isWrong ? 1 - label : null }[kind];
+      const attention = this.layers.attention?.[tile] ?? null;
+      const value = { score, attention, label: label >= 0 ? label : null, wrong: isWrong ? 1 - label : null }[kind];
       if (value === null) continue;
       const [x, y] = this.slide.tiles[tile].map((position) => Math.round(position * perPixel));
       const inset = label === OUT_OF_SCOPE ? this.cell / 4 : 0;
-      context.fillStyle = rgb(colourAt(this.colours, value));
+      context.fillStyle = rgb(colourAt(kind === "attention" ? this.attentionColours : this.colours, value));
       context.fillRect(x + inset, y + inset, this.cell - 2 * inset, this.cell - 2 * inset);
     }
   }

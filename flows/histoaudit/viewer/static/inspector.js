@@ -53,9 +53,9 @@ export class Inspector {
   }
 
   async explain() {
-    if (this.layers.no_model) {
+    if (this.layers.no_saliency) {
       $("tile-panels").hidden = true;
-      $("tile-facts").textContent += ` ${this.layers.no_model}`;
+      $("tile-facts").textContent += ` ${this.layers.no_saliency}`;
       return;
     }
     const address = `${this.address}/tiles/${this.tile}/saliency/${$("explained").value}`;
