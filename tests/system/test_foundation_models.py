@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from histoaudit.api import InputError, check_study, predict, register_model, run_study, view_run
 from histoaudit.phantom.cohort import write_cohort
 from histoaudit.phantom.files import write_imagescope
 from tests.support.bags import write_stamp, write_timm_encoder, write_trident
 from tests.support.cohorts import edit_study
-from tests.support.needs import ROOT, shared
+from tests.support.needs import ROOT, program, shared
 
 GRADE = {"label": {"from": "slides", "column": "grade", "positive": "high"}, "attributes": ["site"]}
 OWN_HEAD = """
@@ -32,10 +32,8 @@ MPP, SIDE_PX = 0.5, 512
 CORNERS = np.array([(x, y) for x in range(6) for y in range(4)]) * SIDE_PX + 37  # on no grid
 
 
-def run(study, prefect_server):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_API_URL", prefect_server)
-        return run_study(study, study.parent / "out")
+def run(study):
+    return run_study(study, study.parent / "out")
 
 
 def encodings(folder):
@@ -55,9 +53,9 @@ def table(found, name, **where):
 
 
 @pytest.fixture(scope="module")
-def encoded(tmp_path_factory, prefect_server):
+def encoded(tmp_path_factory, shared_prefect):
     """The study, its run, and what that encoded."""
-    study = write_cohort(tmp_path_factory.mktemp("encoded"), 1, internal_patients=26, external_patients=2, graded=True)
+    study = write_cohort(tmp_path_factory.mktemp("encoded"), 1, internal_patients=26, external_patients=2)
     write_timm_encoder(study.with_name("encoder"))
     slides = pd.read_csv(study.with_name("slides.csv"))
     slides.assign(grade=np.resize(["high", "low"], len(slides))).to_csv(study.with_name("slides.csv"), index=False)
@@ -68,7 +66,7 @@ def encoded(tmp_path_factory, prefect_server):
         sampling={"bag_tiles": 2, "masking_tiles": 1},
         tasks={"grade": GRADE | {"within": "Tumor", "relies_on": "nuclei"}},
     )
-    found = run(study, prefect_server)
+    found = run(study)
     return study, found, encodings(found.report.parent)
 
 
@@ -100,16 +98,15 @@ def test_a_registered_head_gives_a_new_slide_the_score_that_its_audit_gave(encod
     assert pd.read_parquet(tmp_path / f"{slide.stem}.parquet")["attention"].sum() == pytest.approx(1)
 
 
-def test_the_viewer_draws_attention_and_scores_the_tiles_outside_the_bag(encoded, browser):
+def test_the_viewer_draws_attention_and_scores_the_tiles_outside_the_bag(encoded):
     _, found, before = encoded
-    with view_run(found.report.parent) as address:
-        page = browser.new_page()
+    with view_run(found.report.parent) as address, sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-gpu"]).new_page()
         page.goto(address)
         expect(page.locator("#heat-progress")).to_contain_text("All ", timeout=60_000)
         page.select_option("#heat-kind", "attention")
         expect(page.locator("#heat-note")).to_contain_text("never evidence")
         expect(page.locator("#error")).to_be_hidden()
-        page.close()
         layers = httpx.get(f"{address}audits/0/slides/0", trust_env=False).json()
 
     tiles = table(found, "scores", slide="slides/phantom-001.svs")
@@ -119,14 +116,14 @@ def test_the_viewer_draws_attention_and_scores_the_tiles_outside_the_bag(encoded
     assert encodings(found.report.parent) == before
 
 
-def test_another_task_and_head_extract_no_feature_again(encoded, prefect_server):
+def test_another_task_and_head_extract_no_feature_again(encoded):
     study, found, (plain, *_) = encoded
     tumour = {"label": {"from": "annotation", "positive": "Tumor"}, "relies_on": "nuclei"}
     second = study.with_name("second.yaml")
     second.write_text(study.read_text())
     linear = {"name": "linear", "encoder": "encoder", "head": "linear", "training": {"learning_rate": 0.01}}
 
-    (audit,) = run(edit_study(second, models=[linear], tasks={"tumour": tumour}), prefect_server).audits
+    (audit,) = run(edit_study(second, models=[linear], tasks={"tumour": tumour})).audits
 
     assert len(plain) == 28
     assert encodings(found.report.parent)[0] == plain
@@ -188,8 +185,8 @@ def of_files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def files_run(of_files, prefect_server):
-    return run(of_files, prefect_server)
+def files_run(of_files, shared_prefect):
+    return run(of_files)
 
 
 def test_feature_files_can_convict_a_head_but_never_clear_one(files_run):
