@@ -8,16 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from numpy.random import Generator
-from scipy.special import softmax
 
 from benchmarks.calibration.publish import Target, publish, table
 from benchmarks.calibration.scenarios import CLAIM, LINK, rows_of, skill_outcome
-from histoaudit.core.results import ATTRIBUTE_COLUMN, EmbeddingRisk
+from histoaudit.core.results import ATTRIBUTE_COLUMN, REMOVED_COLUMN, EmbeddingRisk
 from histoaudit.inference.removal import kept_tiles
 from histoaudit.statistics.auroc import auroc
 from histoaudit.statistics.challenges import Context
 from histoaudit.statistics.embeddings import embedding_risk
-from histoaudit.statistics.feature import feature
+from histoaudit.statistics.feature import feature, lies_in_one_class
 
 SIZES = (60, 180, 400)
 BAG_TILES = (8, 64)
@@ -40,11 +39,14 @@ class Bags:
     def __call__(self, patients: int, rng: Generator) -> bool:
         label = rng.random(patients) < 0.5
         scores = np.array([self._scores(each, rng) for each in label])
-        unedited, masked, *controls = (rows_of(column, label) for column in scores.T)
+        bags = pd.DataFrame({"patient": range(patients), "label": label, REMOVED_COLUMN: scores[:, -1]})
+        unedited, masked, *controls = (rows_of(column, label) for column in scores.T[:-1])
         context = Context(CLAIM, skill_outcome(unedited) == "pass", failable_checks=1)
-        return feature(auroc(unedited), auroc(masked), [auroc(each) for each in controls], context).outcome == "pass"
+        draws = [auroc(each) for each in controls]
+        return feature(auroc(unedited), auroc(masked), draws, context, lies_in_one_class(bags)).outcome == "pass"
 
-    def _scores(self, label: bool, rng: Generator) -> np.ndarray:
+    def _scores(self, label: bool, rng: Generator) -> list[float]:
+        """Whole, without the feature, and in each control; then the share that was removed."""
         tiles = rng.integers(*BAG_TILES) * (2 if label and self.reads_size else 1)
         holds = rng.random(tiles) < self.feature_shares[int(label)] * rng.uniform(0.3, 1.7)
         logits = label * np.where(holds, self.in_feature, self.elsewhere) + self.feature_offset * holds
@@ -52,7 +54,8 @@ class Bags:
         interest = self.attention * holds + 0.5 * rng.standard_normal(tiles)
         marked = holds & (label or self.marked_in_negatives)
         kept = np.vstack([np.ones(tiles, bool), kept_tiles(marked.astype(float), DRAWS, rng)])
-        return softmax(np.where(kept, interest, -np.inf), axis=1) @ logits + self.reads_size * np.log(kept.sum(axis=1))
+        weights, sizes = kept * np.exp(interest), kept.sum(axis=1)
+        return [*(weights @ logits / weights.sum(axis=1) + self.reads_size * np.log(sizes)), 1 - sizes[1] / tiles]
 
 
 HONEST = {
@@ -70,8 +73,11 @@ IGNORING = {
 }
 FOOLING = {
     "shortcut that is twice as strong in the feature's tiles": Bags(2, 1, attention=1),
-    "shortcut; the feature is scored high, and marked only in positive bags": Bags(
+    "shortcut; the feature is scored high, and outlined only in positive bags": Bags(
         1.5, 1.5, feature_offset=1, attention=1, marked_in_negatives=False
+    ),
+    "the same, with the feature scored three times as high": Bags(
+        1.5, 1.5, feature_offset=3, attention=1, marked_in_negatives=False
     ),
 }
 
@@ -106,12 +112,15 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--write", action="store_true", help="update docs/calibration.md")
     options = parser.parse_args()
+    fewer = options.cohorts // 4  # only the false alarms must be known to a fraction of a percent
     rates = {
-        name: np.array([pass_rate(name, size, options.cohorts, options.seed) for size in SIZES])
+        name: np.array(
+            [pass_rate(name, size, options.cohorts if name in IGNORING else fewer, options.seed) for size in SIZES]
+        )
         for name in HONEST | IGNORING | FOOLING
     }
     covered = {
-        name: np.array([coverage(indicator, of_label, size, options.cohorts, options.seed) for size in SIZES])
+        name: np.array([coverage(indicator, of_label, size, fewer, options.seed) for size in SIZES])
         for name, indicator, of_label in (
             ("Decoding AUROC; features hold the label, but not the site", "decoding_auroc", 3),
             ("Robustness index; features hold neither", "robustness_index", 0),

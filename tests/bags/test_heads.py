@@ -155,3 +155,14 @@ def test_no_indicator_is_given_for_a_site_that_is_constant_or_is_the_label(site)
     found = embedding_risk("site", groups, np.random.default_rng(0).standard_normal((60, 4)), 0)
 
     assert (found.decoding_auroc, found.robustness_index) == (None, None)
+
+
+@pytest.mark.parametrize(("masked_keeps", "outcome"), [(0.0, "pass"), (0.5, "undecided")])
+def test_a_feature_of_one_class_must_hold_most_of_the_skill(honest, masked_keeps, outcome):
+    scores, _ = honest
+    edits = edits_of(scores, 0, masked_keeps).assign(**{EXAMINED_COLUMN: 1.0, REMOVED_COLUMN: 0.3})
+
+    _, open_checks = verdict_of(scores, edits.assign(**{REMOVED_COLUMN: 0.3 * edits["label"]}))
+
+    assert verdict_of(scores, edits) == ("trustworthy", [])
+    assert dict(open_checks).get("Tumor outlines", "pass") == outcome

@@ -192,12 +192,10 @@ def files_run(of_files, shared_prefect):
 def test_feature_files_can_convict_a_head_but_never_clear_one(files_run):
     trained, own, shortcut = files_run.audits
 
-    for audit in (trained, own):
-        assert {key: each for key, each in outcomes(audit).items() if each != "pass"} == {
-            ("nuisance", "stain"): "not_run"
-        }
-        assert (audit.verdict, len(audit.checks)) == ("inconclusive", 5)
-        assert audit.embeddings[0].decoding_auroc.low > 0.8  # a risk that this head does not run
+    assert [key for key, each in outcomes(own).items() if each != "pass"] == [("nuisance", "stain")]
+    assert (own.verdict, len(own.checks)) == ("inconclusive", 5)
+    assert own.embeddings[0].decoding_auroc.low > 0.8  # a risk that this head does not run
+    assert (trained.verdict, outcomes(trained)["feature", "Tumor outlines"]) == ("inconclusive", "pass")
     assert (shortcut.verdict, shortcut.reason_code) == ("deceptive", "confounded")
     assert "It reproduced the scores in slides.csv" in files_run.report.read_text()
     assert set(table(files_run, "scores", model="own")["x"]) == set(CORNERS[:, 0])

@@ -3,7 +3,7 @@
 A head may well ignore what the features hold: only its scores can show a shortcut.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -80,7 +80,12 @@ def decoding_auroc(points: Points, rng: np.random.Generator) -> Interval | None:
         for score, target in zip(scores.T, targets.T, strict=True)
     ]
     defined = [each for each in estimates if not np.isnan(each.value)]
-    return proportion_interval(mean_of(defined), int(patients[levels].min())) if defined else None
+    if not defined:
+        return None
+    # Each patient also teaches the probes that score the others, which can double the variance that the jackknife sees.
+    mean = mean_of(defined)
+    widened = replace(mean, without_patient=mean.value + np.sqrt(2) * (mean.without_patient - mean.value))
+    return proportion_interval(widened, int(patients[levels].min()))
 
 
 def _less_class_means(values: Vectors, label: NDArray[np.bool_], known: NDArray[np.bool_]) -> Vectors:

@@ -9,7 +9,7 @@ import pandas as pd
 from histoaudit.core.results import EXAMINED_COLUMN, MASK_AREA_COLUMN, REMOVED_COLUMN, Check, masking_column
 from histoaudit.statistics.auroc import auroc
 from histoaudit.statistics.challenges import NO_SKILL, Context, Ruling, not_run, shortfall
-from histoaudit.statistics.jackknife import Estimate
+from histoaudit.statistics.jackknife import ALPHA, Estimate
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort
 
@@ -56,15 +56,16 @@ def _feature_by(edits: Cohort, prefix: str, context: Context) -> Check:
     unedited, masked, *controls = (
         auroc(edits.scored(name)) for name in ("score", f"{prefix}masked", *_draws(edits, prefix))
     )
-    return feature(unedited, masked, controls, context)
+    return feature(
+        unedited, masked, controls, context, REMOVED_COLUMN in edits.tiles and lies_in_one_class(edits.tiles)
+    )
 
 
 def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
     """A user's own mask may have been drawn in one class only, and has no wider feature to be checked against."""
     if MASK_AREA_COLUMN not in tiles:
         return ""
-    areas = tiles.groupby(["label", "patient"])[MASK_AREA_COLUMN].mean().groupby("label").mean()
-    if areas.min() > MIN_AREA_RATIO * areas.max():
+    if _alike(areas := _by_class(tiles, tiles[MASK_AREA_COLUMN])):
         return ""
     return (
         f"The masks of {subject} cover {areas[True]:.0%} of the positive tiles' area and {areas[False]:.0%} of the "
@@ -77,8 +78,7 @@ def _unfair_removal(bags: pd.DataFrame, subject: str) -> str:
         return ""
     if not bags[REMOVED_COLUMN].any():
         return f"No bag has tiles both with and without {subject}, so none could be removed."
-    examined = bags.groupby(["label", "patient"])[EXAMINED_COLUMN].mean().groupby("label").mean()
-    if examined.min() > MIN_AREA_RATIO * examined.max():
+    if _alike(examined := _by_class(bags, bags[EXAMINED_COLUMN])):
         return ""
     return (
         f"{examined[True]:.0%} of the positive patients' slides were examined for {subject}, and {examined[False]:.0%} "
@@ -86,12 +86,27 @@ def _unfair_removal(bags: pd.DataFrame, subject: str) -> str:
     )
 
 
+def lies_in_one_class(bags: pd.DataFrame) -> bool:
+    return not _alike(_by_class(bags, bags[REMOVED_COLUMN] > 0))
+
+
+def _by_class(rows: pd.DataFrame, values: pd.Series) -> pd.Series:
+    """The mean over each class's patients."""
+    return values.groupby([rows["label"], rows["patient"]]).mean().groupby("label").mean()
+
+
+def _alike(by_class: pd.Series) -> bool:
+    return bool(by_class.min() > MIN_AREA_RATIO * by_class.max())
+
+
 def mean_of(draws: Sequence[Estimate]) -> Estimate:
     """Draws are averaged as metrics. The metric of their mean score would average the damage away."""
     return functools.reduce(operator.add, draws).scaled(1 / len(draws))
 
 
-def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context) -> Check:
+def feature(
+    unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context, in_one_class: bool = False
+) -> Check:
     """Never fails: a model may rest on other features that are just as valid."""
     subject = context.claim.relies_on
     control = mean_of(controls)
@@ -109,6 +124,12 @@ def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], 
         ruling = Ruling(
             "undecided", "mechanism_unproven", f"the model is not shown to rely on {subject}", other_evidence
         )
+    elif in_one_class and not lost.is_above(needed := context.claim.thresholds.fail_skill_lost, ALPHA):
+        # Taking tiles from one class shifts it, if the model merely scores such tiles high wherever they are.
+        meaning = (
+            f"mostly one class has such tiles, so losing them must be shown to cost over {needed:.0%} of the skill"
+        )
+        ruling = Ruling("undecided", "mechanism_unproven", meaning, other_evidence)
     elif lost.is_above(0, ALPHA_TO_PASS):
         ruling = Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
     else:
@@ -117,7 +138,7 @@ def feature(unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], 
         )
         fields = shortfall(lost.patients, lost.growth_to_reject(0, ALPHA_TO_PASS), f"the feature check of '{subject}'")
     edit, sham = (
-        (f"when each bag loses its tiles of {subject}", "when it loses as many at random")
+        (f"when each bag loses its tiles of '{subject}'", "when it loses as many at random")
         if context.claim.bags
         else (f"with {subject} filled in", "with the same masks displaced")
     )
