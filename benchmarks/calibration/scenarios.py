@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 from numpy.random import Generator
 from scipy import stats
 from scipy.special import logit, ndtri
@@ -12,16 +13,19 @@ from histoaudit.statistics.auroc import Scored, auroc
 from histoaudit.statistics.challenges import MIN_PATIENTS, Challenge, Context, decided
 from histoaudit.statistics.confounder import confounder
 from histoaudit.statistics.feature import feature
+from histoaudit.statistics.fold_offsets import FoldOffsets, fold_offsets
 from histoaudit.statistics.jackknife import ALPHA, proportion_interval
 from histoaudit.statistics.nuisance import nuisance
 from histoaudit.statistics.skill import skill
 from histoaudit.statistics.strata import Strata
 from histoaudit.statistics.transfer import transfer
+from histoaudit.statistics.units import Cohort
 from histoaudit.statistics.within_patient import by_patient, region_truth
 
 CLAIM = Claim(task="simulated", model="simulated", positive="1", negative="0", relies_on="nuclei")
 LINK, STRONG_LINK, WEAK_LINK = (0.2, 0.35, 0.65, 0.8), (0.1, 0.2, 0.8, 0.9), (0.35, 0.45, 0.55, 0.65)
 PATIENT_VARIANCE_SHARE = 0.3
+NO_OFFSETS = FoldOffsets()
 
 Events = dict[str, bool]
 
@@ -47,13 +51,15 @@ def skill_outcome(rows: Scored, estimate=None) -> str:
     return skill(estimate or auroc(rows), rows.rarer_class_patients, CLAIM.thresholds).outcome
 
 
-def judged(rows: Scored, prepared: Challenge | Check, claim: Claim = CLAIM) -> Events:
+def judged(
+    rows: Scored, prepared: Challenge | Check, claim: Claim = CLAIM, offsets: FoldOffsets = NO_OFFSETS
+) -> Events:
     """As in an audit, a check counts only where skill is shown."""
     outcome = skill_outcome(rows)
-    alone = decided(prepared, Context(claim, outcome == "pass", failable_checks=1))
+    alone = offsets.doubted(decided(prepared, Context(claim, outcome == "pass", failable_checks=1)))
     fails = alone.outcome == "fail"
     return {
-        "not predictive": outcome == "fail",
+        "not predictive": outcome == "fail" and not offsets.may_hide_skill,
         "pass": alone.outcome == "pass",
         "deceptive": fails,
         "deceptive of 4": fails and decided(prepared, Context(claim, True, failable_checks=4)).outcome == "fail",
@@ -114,6 +120,23 @@ def _attribute_matters(score: np.ndarray, strata: np.ndarray, baseline: np.ndarr
         ranks.append(rank)
     extra, left = ranks[1] - ranks[0], len(score) - ranks[1]
     return bool(stats.f.sf((residuals[0] - residuals[1]) / extra / (residuals[1] / left), extra, left) <= ALPHA)
+
+
+@dataclass(frozen=True)
+class Folded:
+    """Raw scores, pooled over fold models that each add an offset. A fold is a site, or ten patients."""
+
+    model: Confounded
+    by_site: bool
+    offset_sd: float
+
+    def __call__(self, patients: int, rng: Generator) -> Events:
+        rows, strata = self.model.draw(patients, rng)
+        folds = strata if self.by_site else np.argsort(np.argsort(rows.label, kind="stable")) % (patients // 10)
+        score = rows.score + rng.normal(0, self.offset_sd, folds.max() + 1)[folds]
+        rows = rows_of(score, rows.label)
+        offsets = fold_offsets(Cohort(pd.DataFrame({"fold": folds}), "tile"), rows, auroc(rows).value, CLAIM.thresholds)
+        return judged(rows, confounder("site", rows, Strata(strata)), offsets=offsets)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from benchmarks.calibration.scenarios import (
     WEAK_LINK,
     Clustered,
     Confounded,
+    Folded,
     Masked,
     Regional,
     Restained,
@@ -51,6 +52,15 @@ SCENARIOS = {
         "quarter shortcut": Confounded(0.8, 0.6),
         "reads site, cohort balanced": Confounded(1.2, 1.0, balanced=True),
         "noise": Confounded(),
+    },
+    "folds": {
+        "honest, a fold for each site": Folded(HONEST, by_site=True, offset_sd=1),
+        "honest, a fold for each site, strong link": Folded(
+            Confounded(shift_for(0.75), prevalences=STRONG_LINK), by_site=True, offset_sd=1
+        ),
+        "honest, small folds": Folded(HONEST, by_site=False, offset_sd=0.5),
+        "pure shortcut, a fold for each site": Folded(Confounded(shortcut=2), by_site=True, offset_sd=1),
+        "pure shortcut, small folds": Folded(Confounded(shortcut=2), by_site=False, offset_sd=0.5),
     },
     "transfer": {
         "honest, 0.95 to 0.90": Transferred(0.95, 0.9),
@@ -98,6 +108,7 @@ SCENARIOS = {
     },
 }
 OUTCOMES = {"deceptive": "Deceptive, m = 1", "deceptive of 4": "Deceptive, m = 4", "pass": "Passes"}
+OTHER_OUTCOMES = {"coverage": {"covered": "Covered"}, "folds": OUTCOMES | {"not predictive": "Not predictive"}}
 RIVALS = {
     "regression": "Score on attribute (the paper's)",
     "conditional": "The same, given the label",
@@ -130,7 +141,7 @@ def cell(by_size: list[Counter], event: str) -> str:
 def tables(rates: Rates) -> dict[str, str]:
     found = {}
     for part, scenarios in SCENARIOS.items():
-        events = {"covered": "Covered"} if part == "coverage" else OUTCOMES
+        events = OTHER_OUTCOMES.get(part, OUTCOMES)
         truths = {name: [each.truth()] if part == "confounder" else [] for name, each in scenarios.items()}
         rows = [[name, *truths[name], *(cell(rates[part, name], event) for event in events)] for name in scenarios]
         found[part] = table(["Scenario", *["True AUROC"] * (part == "confounder"), *events.values()], rows)
