@@ -3,7 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/bin/minio
 SEGMENTER := out/consep.safetensors
-PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos protos/histoaudit/v1/*.proto \
+SITE_PACKAGES = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
+# googleapis-common-protos ships operations.proto under another name.
+PROTO_PATHS = -Iprotos -I$(SITE_PACKAGES) \
+	-Igoogle/longrunning/operations.proto=$(SITE_PACKAGES)/google/longrunning/operations_proto.proto
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc $(PROTO_PATHS) protos/histoaudit/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
