@@ -12,10 +12,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from histoaudit.api.services import connect
+from histoaudit.core.addresses import require_protected
 from histoaudit.core.client import Client
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.server import require_local
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import read_manifest
 from histoaudit.core.tables import get_table
@@ -137,7 +137,7 @@ def test_a_served_service_has_health_and_reflection(tmp_path):
 @pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "example.invalid:1"])
 def test_only_loopback_addresses_are_accepted(address):
     with pytest.raises(InputError, match="not a loopback"):
-        require_local(address)
+        require_protected(address, None)
 
 
 def test_the_flow_retries_until_a_service_is_back(slide, store, tmp_path, monkeypatch):

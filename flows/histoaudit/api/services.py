@@ -5,8 +5,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from histoaudit.core.addresses import require_protected
 from histoaudit.core.client import Client
-from histoaudit.core.server import require_local, serving
+from histoaudit.core.server import serving
 from histoaudit.core.settings import SERVICES, ServiceName, Settings
 
 MAX_SOCKET_FOLDER_CHARACTERS = 70  # a socket's whole path may have about 100
@@ -16,7 +17,7 @@ def serve(
     names: Sequence[ServiceName], listen: str, settings: Settings, grace_s: float = 0
 ) -> AbstractContextManager[str]:
     """Only the named services are imported, so that the others' dependencies may be absent."""
-    require_local(listen)
+    require_protected(listen, settings.tls_dir)
     classes = {
         name: getattr(importlib.import_module(f"histoaudit.{name}.servicer"), f"{name.title()}Servicer")
         for name in names
@@ -34,4 +35,4 @@ def connect(settings: Settings) -> Iterator[Client]:
             private_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent))
             address = stack.enter_context(serve(embedded, f"unix:{private_folder}/grpc", settings))
             addresses |= dict.fromkeys(embedded, address)
-        yield stack.enter_context(Client(addresses))
+        yield stack.enter_context(Client(addresses, settings.tls_dir))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from histoaudit.cli import models, nuclei
+from histoaudit.cli import certificates, models, nuclei
 from histoaudit.cli.checking import check
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
@@ -69,6 +69,7 @@ app.command()(check)
 app.command()(scores)
 app.add_typer(nuclei.app, name="nuclei")
 app.add_typer(models.app, name="models")
+app.add_typer(certificates.app, name="certificates")
 app.command()(models.predict)
 app.command()(labels)
 app.command()(regions)

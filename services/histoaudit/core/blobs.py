@@ -1,17 +1,25 @@
 """Where the store's bytes live: a folder here, or S3 in `s3.py`."""
 
 import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-from histoaudit.core.errors import InputError
-from histoaudit.core.files import atomic_write
+from histoaudit.core.errors import InputError, StoreError
+from histoaudit.core.files import PRIVATE_FILE, PRIVATE_FOLDER, atomic_write
 from histoaudit.core.settings import Settings
 
 
 class Blobs(Protocol):
     def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
         """Write so that a reader sees all of the object or nothing."""
+
+    def create(self, key: str, data: bytes) -> None:
+        """Write only if there is no such key. Of several writers at once, one wins."""
+
+    def check(self) -> None:
+        """Raises if the store cannot be reached."""
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         """The object or a range of it; None if there is no such key."""
@@ -26,12 +34,26 @@ class Blobs(Protocol):
 
 
 class FolderBlobs:
+    """Only its owner may read it: a tenant's folder and every file are private."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
     def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
-        with atomic_write(self.root / key) as file:
+        with atomic_write(self._in_private_folder(key), PRIVATE_FILE) as file:
             shutil.copyfileobj(data, file)
+
+    def create(self, key: str, data: bytes) -> None:
+        with atomic_write(self._in_private_folder(key), PRIVATE_FILE, keep_existing=True) as file:
+            file.write(data)
+
+    def check(self) -> None:
+        try:
+            self.root.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(prefix=".", dir=self.root, buffering=0) as probe:
+                probe.write(b"room")
+        except OSError as error:
+            raise StoreError(f"{self.root}: cannot be written ({error.strerror}).", "write_failed") from None
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         try:
@@ -50,6 +72,12 @@ class FolderBlobs:
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+
+    def _in_private_folder(self, key: str) -> Path:
+        with suppress(OSError):  # the write that follows says what is wrong
+            for folder in (self.root, self.root / key.partition("/")[0]):
+                folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        return self.root / key
 
 
 def open_blobs(settings: Settings) -> Blobs:

@@ -1,25 +1,13 @@
-"""Conversions between protobuf messages, schemas and errors, shared by both ends of a call."""
+"""Conversions between protobuf messages and schemas, shared by both ends of a call."""
 
 from typing import TypeVar
 
-import grpc
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from histoaudit.core.errors import HistoauditError, InputError, SlideError, StoreError, UnavailableError
 from histoaudit.core.schema import Schema, SchemaT, validate
 
 MessageT = TypeVar("MessageT", bound=Message)
-
-REASON_METADATA_KEY = "histoaudit-reason"
-STATUS_BY_ERROR: dict[type[HistoauditError], grpc.StatusCode] = {
-    InputError: grpc.StatusCode.INVALID_ARGUMENT,
-    SlideError: grpc.StatusCode.FAILED_PRECONDITION,
-    StoreError: grpc.StatusCode.DATA_LOSS,
-    UnavailableError: grpc.StatusCode.UNAVAILABLE,
-    HistoauditError: grpc.StatusCode.INTERNAL,
-}
-ERROR_BY_STATUS = {status: error for error, status in STATUS_BY_ERROR.items()}
 
 
 def to_message(record: Schema, message_type: type[MessageT]) -> MessageT:

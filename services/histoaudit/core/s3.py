@@ -34,6 +34,18 @@ class S3Blobs:
         with s3_errors(self._url):
             self._client.put_object(self._bucket, self._prefix + key, data, size_bytes)
 
+    def create(self, key: str, data: bytes) -> None:
+        with s3_errors(self._url):
+            try:
+                # put_object would send this header as user metadata, and overwrite.
+                self._client._put_object(self._bucket, self._prefix + key, data, {"If-None-Match": "*"})
+            except S3Error as error:
+                if error.code != "PreconditionFailed":
+                    raise
+
+    def check(self) -> None:
+        self.get(".ready")  # unlike a HEAD, a GET tells a missing bucket from a missing key
+
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         with s3_errors(self._url, missing_ok=True):
             response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)

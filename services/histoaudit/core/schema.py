@@ -29,7 +29,7 @@ def validate(schema: type[SchemaT], data: Any, source: str) -> SchemaT:
 def explain(error: ValidationError, source: str, known_keys: Iterable[str] = ()) -> InputError:
     problems = []
     for detail in error.errors():
-        where = ".".join(str(part) for part in detail["loc"] if not str(part).endswith(UNION_TAG))
+        where = _field(detail["loc"])
         if detail["type"] == "extra_forbidden":
             problems.append(f"unknown key '{where}'; {suggest(str(detail['loc'][-1]), known_keys, 'remove it')}")
         elif detail["type"] == "missing":
@@ -39,7 +39,11 @@ def explain(error: ValidationError, source: str, known_keys: Iterable[str] = ())
         else:
             message = detail["msg"].removeprefix("Value error, ")
             problems.append(f"{where}: {message}" if where else message)
-    return InputError(f"{source}: " + "\n  ".join(problems), "invalid_value")
+    return InputError(f"{source}: " + "\n  ".join(problems), "invalid_value", _field(error.errors()[0]["loc"]))
+
+
+def _field(location: Iterable[int | str]) -> str:
+    return ".".join(str(part) for part in location if not str(part).endswith(UNION_TAG))
 
 
 def suggest(typed: str, known: Iterable[str], otherwise: str) -> str:

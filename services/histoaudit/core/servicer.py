@@ -1,41 +1,56 @@
-"""What every servicer shares: the store, streamed progress, cancellation and error codes."""
+"""What every servicer shares: the store, a bounded queue, streamed progress, and the hooks that the server calls."""
 
-import logging
+import contextvars
 import queue
 import threading
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import grpc
 
 from histoaudit.core.blobs import open_blobs
-from histoaudit.core.errors import HistoauditError
-from histoaudit.core.messages import REASON_METADATA_KEY, STATUS_BY_ERROR
+from histoaudit.core.calls import Call, Caller, current_call
+from histoaudit.core.errors import DeniedError
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome
 from histoaudit.core.store import Store
+from histoaudit.core.work_queue import WorkQueue
 from histoaudit.v1.common_pb2 import Output, Progress
 
 Response = TypeVar("Response")
-MAX_DETAILS_CHARACTERS = 2000  # gRPC drops a status whose metadata is too large
-
-log = logging.getLogger("histoaudit")
-
-
-class _CallEnded(Exception):
-    """The caller cancelled, or its deadline passed."""
 
 
 class Servicer(ABC):
+    """A method reports a problem by raising a HistoauditError, never through `context.abort`."""
+
+    public: ClassVar[bool] = False  # called from outside the deployment, and so told nothing of the server's faults
+    also_serves: ClassVar[tuple[str, ...]] = ()  # full names of further gRPC services that `register` adds
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._blobs = open_blobs(settings)
+        name = type(self).__name__.removesuffix("Servicer").lower()
+        self.queue = WorkQueue(name, settings.parallel_calls, settings.queued_calls)
 
     @abstractmethod
     def register(self, server: grpc.Server) -> None: ...
+
+    def store_of(self, tenant: str) -> Store:
+        return Store(self._blobs, tenant)
+
+    def check_ready(self) -> None:
+        """Raises if the service cannot work now."""
+        self._blobs.check()
+
+    def authorise(self, caller: Caller, method: str) -> None:
+        """Raises to refuse the call. An inner service's requests name any tenant, so only the deployment may ask."""
+        if caller.role != "service":
+            raise DeniedError("Only the deployment's own services may call this one. Call the gateway.", "wrong_role")
+
+    def finished(self, call: Call, code: str, reason: str) -> None:  # noqa: B027
+        """Hears how each call ended, refused ones too, before its caller does."""
 
     def answer(
         self,
@@ -44,34 +59,28 @@ class Servicer(ABC):
         response_type: Callable[..., Response],
         work: Callable[[Store, OnProgress], Outcome],
     ) -> Iterator[Response]:
-        """Run `work` on a thread of its own, and stream its progress and then its output."""
-        events: queue.SimpleQueue[Progress | Output | HistoauditError] = queue.SimpleQueue()
+        """Run `work` in its turn, on a thread of its own, and stream its progress and then its output."""
+        events: queue.SimpleQueue[Progress | Output | BaseException] = queue.SimpleQueue()
+        call, store = current_call(), self.store_of(tenant or "local")
+        call.notes["tenant"] = store.tenant
 
         def on_progress(done: int, total: int) -> None:
-            if not context.is_active():
-                raise _CallEnded
+            call.raise_if_ended()
             events.put(Progress(done=done, total=total))
 
         def run() -> None:
             try:
-                outcome = work(Store(self._blobs, tenant or "local"), on_progress)
+                with self.queue.turn():
+                    outcome = work(store, on_progress)
                 events.put(Output(manifest=outcome.key, reused=outcome.reused))
             except Exception as error:
-                events.put(_for_the_caller(error, context.is_active()))
+                events.put(error)
+            except SystemExit as error:  # a user's model may call sys.exit
+                events.put(RuntimeError(f"the code exited with {error.code}"))
 
-        threading.Thread(target=run, name="histoaudit-call").start()
+        threading.Thread(target=contextvars.copy_context().run, args=[run], name="histoaudit-call").start()
         while isinstance(event := events.get(), Progress):
             yield response_type(progress=event)
-        if isinstance(event, HistoauditError):
-            context.set_trailing_metadata(((REASON_METADATA_KEY, event.reason),))
-            context.abort(STATUS_BY_ERROR[type(event)], str(event)[:MAX_DETAILS_CHARACTERS])
+        if isinstance(event, BaseException):
+            raise event
         yield response_type(output=event)
-
-
-def _for_the_caller(error: Exception, caller_waits: bool) -> HistoauditError:
-    if isinstance(error, HistoauditError):
-        return error
-    if caller_waits:
-        # The message may hold a file name, so the log gets only the type and the frames.
-        log.error("%s in a call:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-    return HistoauditError(f"{type(error).__name__}: {error}", "internal")

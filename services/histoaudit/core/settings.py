@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from platformdirs import user_data_path
@@ -33,6 +35,11 @@ class Settings(BaseSettings):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     threads: int = Field(default_factory=usable_cores, ge=1)
     parallel_calls: int = Field(default_factory=lambda: max(4, usable_cores()), ge=1)
+    queued_calls: int = Field(32, ge=0, le=1024)
+    tls_dir: Path | None = None
+    revoked_certificates: Annotated[tuple[str, ...], NoDecode] = ()  # serial numbers, in hexadecimal
+    health_listen: str | None = None
+    metrics_listen: str | None = None
     tiling_address: str | None = None
     training_address: str | None = None
     inference_address: str | None = None
@@ -44,6 +51,16 @@ class Settings(BaseSettings):
     @classmethod
     def _split_like_path(cls, value: object) -> object:
         return list(filter(None, re.split(f"{os.pathsep}(?!//)", value))) if isinstance(value, str) else value
+
+    @field_validator("revoked_certificates", mode="before")
+    @classmethod
+    def _plain_serials(cls, value: str | Iterable[str]) -> list[str]:
+        """A serial that was mistyped would revoke nothing, so it is refused."""
+        serials = value.replace(",", " ").split() if isinstance(value, str) else value
+        try:
+            return [f"{int(serial.replace(':', ''), 16):x}" for serial in serials]
+        except ValueError:
+            raise ValueError("must be hexadecimal serial numbers, separated by commas") from None
 
     def with_lasting_store(self) -> "Settings":
         """For what outlives a run's folder: HISTOAUDIT_STORE, or else a folder of the user's own."""

@@ -2,12 +2,16 @@
 
 TENANT/objects/SHA256.EXT                 derived from several slides, or from none
 TENANT/slides/DIGEST/objects/SHA256.EXT   derived from one slide, so that it can be deleted with it
+TENANT/pseudonyms.key                     the secret of the tenant's keyed hash; no request can name it
 """
 
 import hashlib
+import hmac
 import io
 import json
 import re
+import secrets
+from functools import cached_property
 from typing import Any, BinaryIO
 
 from histoaudit.core.blobs import Blobs, open_blobs
@@ -16,6 +20,7 @@ from histoaudit.core.schema import Schema, SchemaT
 from histoaudit.core.settings import Settings
 
 FORMAT = 1
+SECRET_BYTES = 32
 TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 KEY_IN_TENANT = re.compile(r"(slides/(?P<slide>[0-9a-f]{64})/)?(?P<folder>[a-z]+)/(?P<digest>[0-9a-f]{64})\.[a-z]+")
 
@@ -37,10 +42,14 @@ def check_format(found: object, key: str) -> None:
         )
 
 
+def require_tenant(tenant: str) -> None:
+    if not TENANT.fullmatch(tenant):
+        raise InputError("A tenant is up to 63 lower-case letters, digits, '-' and '_'.", "bad_tenant", "tenant")
+
+
 class Store:
     def __init__(self, blobs: Blobs, tenant: str) -> None:
-        if not TENANT.fullmatch(tenant):
-            raise InputError("A tenant is up to 63 lower-case letters, digits, '-' and '_'.", "bad_tenant")
+        require_tenant(tenant)
         self._blobs = blobs
         self.tenant = tenant
 
@@ -51,6 +60,20 @@ class Store:
     def key(self, folder: str, digest: str, extension: str, slide: str | None = None) -> str:
         scope = f"slides/{slide}/" if slide else ""
         return f"{self.tenant}/{scope}{folder}/{digest}.{extension}"
+
+    def pseudonym(self, kind: str, value: Any) -> str:
+        """A keyed hash of a JSON value. A plain hash of an id or a path can be undone by trying likely ones."""
+        return hmac.new(self._secret, json.dumps([kind, value], sort_keys=True).encode(), "sha256").hexdigest()
+
+    @cached_property
+    def _secret(self) -> bytes:
+        key = f"{self.tenant}/pseudonyms.key"
+        if (secret := self._blobs.get(key)) is None:
+            self._blobs.create(key, secrets.token_bytes(SECRET_BYTES))
+            secret = self._blobs.get(key)
+        if secret is None or len(secret) != SECRET_BYTES:
+            raise damaged(key)
+        return secret
 
     def slide_of(self, key: str) -> str | None:
         return self._parse(key)["slide"]
@@ -112,6 +135,12 @@ class Store:
         self._parse(key)
         self._blobs.put(key, io.BytesIO(data), len(data))
         return key
+
+    def create_json(self, record: SchemaT, key: str) -> SchemaT:
+        """Store a record unless `key` is taken. Returns the one that is there afterwards."""
+        self._parse(key)
+        self._blobs.create(key, encode_json(record))
+        return self.get_json(key, type(record))
 
     def get_json(self, key: str, schema: type[SchemaT]) -> SchemaT:
         try:

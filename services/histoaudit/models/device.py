@@ -1,11 +1,13 @@
 """Runs work on the process's CPU cores or GPU, one job at a time."""
 
+import contextvars
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 
+from histoaudit.core.calls import current_call
 from histoaudit.core.errors import HistoauditError, InputError
 
 Result = TypeVar("Result")
@@ -15,12 +17,23 @@ Result = TypeVar("Result")
 _worker = ThreadPoolExecutor(1, "histoaudit-device")
 
 
-def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) -> Result:
+def find_device(name: str) -> torch.device:
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"HISTOAUDIT_DEVICE={name}, but torch finds no such GPU. Use auto or cpu.", "no_gpu")
+    return device
+
+
+def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) -> Result:
+    """A job whose call ends while it waits for the device never starts."""
+    call = current_call()
+    future = _worker.submit(contextvars.copy_context().run, _run, job, find_device(name), threads)
     try:
-        return _worker.submit(_run, job, device, threads).result()
+        with call.on_end(future.cancel):
+            return future.result()
+    except CancelledError:
+        call.raise_if_ended()
+        raise
     except torch.OutOfMemoryError:
         raise HistoauditError(
             "The GPU ran out of memory. Lower training.batch_size or tiles.size_px.", "out_of_memory"
