@@ -26,7 +26,7 @@ def put_features(store: Store, variants: Mapping[str, NDArray[np.floating]], sli
 def put_bag_list(store: Store, tiles: pd.DataFrame, extra: Sequence[str] = ()) -> str:
     """Bags are numbered afresh, so that the list does not depend on what else the task holds."""
     table = tiles[[*FEATURE_COLUMNS, *extra]].assign(bag=pd.factorize(tiles["bag"])[0])
-    return put_table(store, table, "bag_list")
+    return put_table(store, table, "bag_list", store.common_slide(table["features_object"].unique()))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ class Blobs(Protocol):
     def delete(self, key: str) -> None:
         """Does nothing if there is no such key."""
 
+    def delete_folder(self, folder: str) -> int:
+        """Returns how many objects lay under it."""
+
 
 class FolderBlobs:
     """Only its owner may read it: a tenant's folder and every file are private."""
@@ -72,6 +75,12 @@ class FolderBlobs:
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> int:
+        count = len(self.keys(folder))
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.root / folder)  # with what a killed writer left half written
+        return count
 
     def _in_private_folder(self, key: str) -> Path:
         with suppress(OSError):  # the write that follows says what is wrong

@@ -1,4 +1,4 @@
-"""Where users keep slides: this machine's folders, or S3. An address is a path or s3://BUCKET/KEY."""
+"""Where users keep slides: this machine's folders, S3, or the gateway's uploads."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from typing import BinaryIO, Protocol
 
 from histoaudit.core.settings import Settings, load_settings
 
-S3_SCHEME = "s3://"
+S3_SCHEME, UPLOAD_SCHEME = "s3://", "upload://"
 
 Address = str | os.PathLike[str]  # Path would make s3:/ of s3://, so a remote one is always a str
 
@@ -71,12 +71,16 @@ class LocalPlace:
 
 
 def is_remote(address: Address) -> bool:
-    return os.fspath(address).startswith(S3_SCHEME)
+    return os.fspath(address).startswith((S3_SCHEME, UPLOAD_SCHEME))
 
 
 def place_of(address: Address, settings: Settings | None = None) -> Place:
     if not is_remote(address):
         return LocalPlace()
+    if os.fspath(address).startswith(UPLOAD_SCHEME):
+        from histoaudit.core.upload_place import UploadPlace
+
+        return UploadPlace(os.fspath(address), settings or load_settings())
     from histoaudit.core.s3_place import S3Place  # minio is an extra
 
     return S3Place(os.fspath(address), settings or load_settings())

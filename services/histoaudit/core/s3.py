@@ -70,6 +70,11 @@ class S3Blobs:
         with s3_errors(self._url):
             self._client.remove_object(self._bucket, self._prefix + key)
 
+    def delete_folder(self, folder: str) -> int:
+        for key in (keys := self.keys(folder)):
+            self.delete(key)
+        return len(keys)
+
 
 def s3_client(url: str, settings: Settings) -> Minio:
     """`url` is only for the message."""

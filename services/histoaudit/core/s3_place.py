@@ -1,30 +1,25 @@
 """Users' slides on an S3 server."""
 
 import errno
-import io
 import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, BinaryIO
 
 from minio.datatypes import Object
 from minio.error import S3Error
 
 from histoaudit.core.errors import InputError, UnavailableError
 from histoaudit.core.places import S3_SCHEME, Entry
+from histoaudit.core.remote_place import RemotePlace
 from histoaudit.core.s3 import s3_client, s3_errors
 from histoaudit.core.settings import Settings
 
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
-
 BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
-READ_AHEAD_BYTES = 64 << 10
 CHUNK_BYTES = 1 << 20
 
 
-class S3Place:
+class S3Place(RemotePlace):
     """One bucket. Every read names the version that was listed, so that two versions are never mixed."""
 
     def __init__(self, address: str, settings: Settings) -> None:
@@ -48,10 +43,6 @@ class S3Place:
         with self._errors():
             found = (each for each in self._client.list_objects(self._bucket, prefix) if each.object_name != prefix)
             return [self._entry(each) for each in itertools.islice(found, most)]
-
-    def open(self, file: Entry, mirror: BinaryIO | None = None) -> BinaryIO:
-        """What is read is also written to the same offsets of `mirror`."""
-        return io.BufferedReader(_RangedFile(self, file, mirror), READ_AHEAD_BYTES)
 
     def chunks(self, file: Entry, offset: int = 0, length: int = 0) -> Iterator[bytes]:
         with self._errors():
@@ -88,30 +79,3 @@ class S3Place:
                 if error.code == "InvalidObjectState":
                     raise OSError(0, "it is archived, and must be restored") from None
                 raise
-
-
-class _RangedFile(io.RawIOBase):
-    def __init__(self, place: S3Place, file: Entry, mirror: BinaryIO | None) -> None:
-        self._place, self._file, self._mirror, self._position = place, file, mirror, 0
-        self.name = file.name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size_bytes)[whence]
-        return self._position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer).cast("B")
-        if (length := min(len(view), self._file.size_bytes - self._position)) <= 0:
-            return 0
-        view[:length] = b"".join(self._place.chunks(self._file, self._position, length))
-        if self._mirror:
-            self._mirror.seek(self._position)
-            self._mirror.write(view[:length])
-        self._position += length
-        return length

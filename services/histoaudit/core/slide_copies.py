@@ -6,14 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO, cast
 
 from histoaudit.core.errors import StoreError
 from histoaudit.core.places import Entry, is_remote
+from histoaudit.core.remote_place import RemotePlace
 from histoaudit.core.slide_files import SlideFiles, reading
-
-if TYPE_CHECKING:
-    from histoaudit.core.s3_place import S3Place
 
 DISK_LEFT_FREE_BYTES = 256 << 20
 
@@ -57,7 +55,7 @@ class LocalCopy:
         paths, files = self._temporary_paths(), self.files
         with reading():
             for part, path in zip(files.parts[: 1 if files.kind == "tiles" else None], paths, strict=False):
-                with path.open("wb") as mirror, cast("S3Place", files.place).open(part, mirror) as remote:
+                with path.open("wb") as mirror, cast(RemotePlace, files.place).open(part, mirror) as remote:
                     mirror.truncate(part.size_bytes)
                     touch_header(remote)
         return paths
@@ -96,7 +94,7 @@ class LocalCopy:
 
     def _chunks(self, part: Entry) -> Iterator[bytes]:
         with reading():
-            yield from cast("S3Place", self.files.place).chunks(part)
+            yield from cast(RemotePlace, self.files.place).chunks(part)
 
     def _temporary_paths(self) -> list[Path]:
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-slide-")))

@@ -13,6 +13,7 @@ from typing import Literal
 
 from histoaudit.core.errors import SlideError
 from histoaudit.core.places import Address, Entry, Place, is_remote, place_of
+from histoaudit.core.schema import Schema
 from histoaudit.core.settings import Settings
 
 MAX_SLIDE_BYTES = 256 << 30
@@ -27,6 +28,12 @@ FOLDERS_REMEMBERED = 16
 Kind = Literal["file", "dicom", "tiles"]
 _indexing = threading.Lock()
 _indexed: dict[str, tuple[object, dict[str, list[str]]]] = {}  # by folder: its state, and each series' files
+
+
+class KnownDigest(Schema):
+    """Spares hashing a large slide again."""
+
+    sha256: str
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,12 @@ class Stage:
         compute: Callable[[], Product],
         slide: str | None = None,
     ) -> Outcome:
-        """`inputs` are digests or content-named keys, so equal names mean equal content."""
+        """`inputs` are digests or content-named keys, so equal names mean equal content.
+
+        Work on a list of one slide's tiles is kept under that slide, and so is deleted with it.
+        """
+        if not slide and (listed := inputs.get("tiles") or inputs.get("bags")):
+            slide = store.slide_of(listed)
         identity = {"stage": self.name, "version": self.version, "inputs": inputs, "parameters": parameters}
         key = store.key("manifests", digest_of(identity), "json", slide)
         if store.exists(key):

@@ -2,6 +2,7 @@
 
 TENANT/objects/SHA256.EXT                 derived from several slides, or from none
 TENANT/slides/DIGEST/objects/SHA256.EXT   derived from one slide, so that it can be deleted with it
+TENANT/operations/ID/objects/SHA256.EXT   made for one of the gateway's operations
 TENANT/pseudonyms.key                     the secret of the tenant's keyed hash; no request can name it
 """
 
@@ -11,6 +12,7 @@ import io
 import json
 import re
 import secrets
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -22,7 +24,11 @@ from histoaudit.core.settings import Settings
 FORMAT = 1
 SECRET_BYTES = 32
 TENANT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
-KEY_IN_TENANT = re.compile(r"(slides/(?P<slide>[0-9a-f]{64})/)?(?P<folder>[a-z]+)/(?P<digest>[0-9a-f]{64})\.[a-z]+")
+DIGEST = re.compile(r"[0-9a-f]{64}")
+KEY_IN_TENANT = re.compile(
+    rf"(slides/(?P<slide>{DIGEST.pattern})/|operations/{DIGEST.pattern}/)?"
+    rf"(?P<folder>[a-z]+)/(?P<digest>{DIGEST.pattern})\.[a-z]+"
+)
 
 
 def digest_of(value: Any) -> str:
@@ -48,17 +54,21 @@ def require_tenant(tenant: str) -> None:
 
 
 class Store:
-    def __init__(self, blobs: Blobs, tenant: str) -> None:
+    def __init__(self, blobs: Blobs, tenant: str, scope: str = "") -> None:
         require_tenant(tenant)
         self._blobs = blobs
-        self.tenant = tenant
+        self.tenant, self._scope = tenant, scope
 
     @classmethod
     def open(cls, settings: Settings) -> "Store":
         return cls(open_blobs(settings), settings.tenant)
 
+    def of_operation(self, operation: str) -> "Store":
+        """A view whose new keys lie under that operation, unless they are a slide's."""
+        return Store(self._blobs, self.tenant, f"operations/{operation}/")
+
     def key(self, folder: str, digest: str, extension: str, slide: str | None = None) -> str:
-        scope = f"slides/{slide}/" if slide else ""
+        scope = f"slides/{slide}/" if slide else self._scope
         return f"{self.tenant}/{scope}{folder}/{digest}.{extension}"
 
     def pseudonym(self, kind: str, value: Any) -> str:
@@ -77,6 +87,11 @@ class Store:
 
     def slide_of(self, key: str) -> str | None:
         return self._parse(key)["slide"]
+
+    def common_slide(self, keys: Iterable[str]) -> str | None:
+        """The slide that all of them derive from, if there is one."""
+        slides = {self.slide_of(key) for key in set(keys)}
+        return slides.pop() if len(slides) == 1 else None
 
     def digest_in(self, key: str) -> str:
         return self._parse(key)["digest"]
@@ -121,6 +136,10 @@ class Store:
         self._parse(key)
         self._blobs.delete(key)
 
+    def delete_folder(self, folder: str) -> int:
+        """Returns how many objects it held."""
+        return self._blobs.delete_folder(f"{self.tenant}/{folder}")
+
     def copy_to(self, other: "Store", key: str) -> None:
         other._parse(key)
         if not other.exists(key):
@@ -149,6 +168,14 @@ class Store:
             return schema.model_validate(fields)
         except (ValueError, TypeError):
             raise damaged(key) from None
+
+    def find_json(self, key: str, schema: type[SchemaT]) -> SchemaT | None:
+        try:
+            return self.get_json(key, schema)
+        except StoreError as error:
+            if error.reason == "missing_object":
+                return None
+            raise
 
     def _parse(self, key: str) -> re.Match[str]:
         tenant, _, rest = key.partition("/")

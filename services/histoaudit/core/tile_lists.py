@@ -27,7 +27,8 @@ def put_tile_list(
     `types` names the numbers in its "types" images.
     """
     facts = {"recipe": recipe.model_dump(mode="json"), "types": list(types)}
-    return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", None, **facts)
+    slide = store.common_slide(tiles["tile_object"].unique())
+    return put_table(store, tiles[[*TILE_COLUMNS, *extra]], "tile_list", slide, **facts)
 
 
 def require_recipe(needed: TileRecipe, found: TileRecipe) -> None:

@@ -12,6 +12,7 @@ from histoaudit.core.places import is_remote
 from histoaudit.core.results import INTERNAL
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.columns import cohorts_in, patients_in
+from histoaudit.study.confinement import CONFINEMENT
 from histoaudit.study.slide_column import ready_made
 from histoaudit.study.tables import Table
 from histoaudit.study.text import column_key
@@ -34,10 +35,14 @@ def locate(typed: str, named_in: Path | str) -> Path:
     """A path is relative to the file that holds it, and may have been typed on Windows."""
     if "\0" in typed:
         raise InputError(f"{named_in}: has a NUL character in a path. Save it again as UTF-8.", "not_utf8")
+    if confinement := CONFINEMENT.get():
+        return confinement.file(typed, Path(named_in))
     return Path(os.path.realpath(Path(named_in).parent / os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
 
 
 def locate_slide(typed: str, named_in: Path | str) -> str:
+    if confinement := CONFINEMENT.get():
+        return confinement.slide(typed, Path(named_in))
     if "://" in typed:
         return typed.rstrip("/") if is_remote(typed) else typed
     return str(locate(typed, named_in))

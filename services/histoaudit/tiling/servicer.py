@@ -52,7 +52,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
             if request.mark and request.mark not in MARKS:
                 raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value")
             recipe = from_message(request.recipe, TileRecipe)
-            copy = LocalCopy(self._allowed.find(request.slide.path), self._disk)
+            copy = LocalCopy(self._allowed.find(request.slide.path, store.tenant), self._disk)
             mpp = request.slide.mpp if request.slide.HasField("mpp") else None
 
             def compute() -> Product:
@@ -73,7 +73,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
         self, request: pb.FitStainReferenceRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.FitStainReferenceResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            copy = LocalCopy(self._allowed.find(request.slide.path), self._disk)
+            copy = LocalCopy(self._allowed.find(request.slide.path, store.tenant), self._disk)
 
             def compute() -> Product:
                 with open_copy(copy) as slide:

@@ -6,18 +6,13 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.places import is_remote
-from histoaudit.core.schema import Schema
+from histoaudit.core.places import UPLOAD_SCHEME, is_remote
 from histoaudit.core.settings import Settings
 from histoaudit.core.slide_copies import LocalCopy
-from histoaudit.core.slide_files import SlideFiles, find_slide, reading
+from histoaudit.core.slide_files import KnownDigest, SlideFiles, find_slide, reading
 from histoaudit.core.store import Store, digest_of
 
 REMEMBER_FROM_BYTES = 8 << 20  # a smaller local slide is hashed faster than a record is fetched
-
-
-class KnownDigest(Schema):
-    sha256: str
 
 
 class AllowedSlides:
@@ -26,8 +21,9 @@ class AllowedSlides:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._roots = settings, set(map(_resolved, settings.slide_roots))
 
-    def find(self, address: str) -> SlideFiles:
-        self._require_allowed([address], address)
+    def find(self, address: str, tenant: str) -> SlideFiles:
+        if not address.startswith(f"{UPLOAD_SCHEME}{tenant}/"):
+            self._require_allowed([address], address)
         files = find_slide(address, self._settings)
         self._require_allowed(files.link_targets(), address)
         return files
@@ -45,6 +41,8 @@ class AllowedSlides:
 def slide_digest(store: Store, copy: LocalCopy) -> str:
     """SHA-256 of the file; for a slide of several files, a hash of their digests. Where it lies does not matter."""
     files = copy.files
+    if files.parts[0].address.startswith(UPLOAD_SCHEME):
+        return _of_parts(files, [part.version for part in files.parts])
     key = store.key(
         "digests", digest_of([[each.address, each.size_bytes, each.version] for each in files.parts]), "json"
     )
@@ -55,13 +53,16 @@ def slide_digest(store: Store, copy: LocalCopy) -> str:
     for path in copy.paths():
         with reading(), path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    if files.kind == "tiles":
-        digest = digest_of({"tiles": digests})
-    else:
-        digest = digests[0] if len(digests) == 1 else digest_of(sorted(digests) if files.kind == "dicom" else digests)
+    digest = _of_parts(files, digests)
     if remember:
         store.put_json(KnownDigest(sha256=digest), key)
     return digest
+
+
+def _of_parts(files: SlideFiles, digests: list[str]) -> str:
+    if files.kind == "tiles":
+        return digest_of({"tiles": digests})
+    return digests[0] if len(digests) == 1 else digest_of(sorted(digests) if files.kind == "dicom" else digests)
 
 
 def _resolved(address: str) -> PurePosixPath:
