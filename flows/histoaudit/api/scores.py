@@ -13,8 +13,10 @@ from histoaudit.core.files import file_sha256, make_output_folder, write_atomica
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.results import INTERNAL, MEASURED_COLUMN, Aggregate, Audit, Claim, Result
 from histoaudit.core.schema import validate
-from histoaudit.core.store import digest_of, encode_json
+from histoaudit.core.settings import load_settings
+from histoaudit.core.store import Store, digest_of, encode_json
 from histoaudit.core.tables import encode_table
+from histoaudit.report.sharing import ID_COLUMNS, LOOKUP_FILE, SHARED_FOLDER, KeyedHash, Pseudonyms, was_shared
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.evidence import Evidence
 from histoaudit.statistics.units import unit_of
@@ -54,11 +56,15 @@ def audit_scores(
     thresholds: Mapping[str, float] | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
+    share: bool | KeyedHash = False,
 ) -> Audit:
     """Audit scores of patients, slides, regions or tiles. docs/scores.md explains each argument.
 
-    With `out`, the report, audit.json and scores.parquet are written to that folder.
+    With `out`, the report, audit.json and scores.parquet are written to that folder. With `share`, they are also
+    written to `out`/shared with pseudonyms: by the store's keyed hash, or by the one given.
     """
+    if share and out is None:
+        raise InputError("A report for sharing needs a folder. Name one with 'out'.", "invalid_value")
     attributes, explains = ([names] if isinstance(names, str) else list(names) for names in (attributes, explains))
     if len({column_key(name) for name in attributes + explains}) < len(attributes + explains):
         raise InputError("Name each column once, as either an attribute or an explanation.", "invalid_value")
@@ -106,7 +112,13 @@ def audit_scores(
     notes = ["As declared, a lower score means the positive class."] * lower_is_positive + loaded.notes + found.notes
     found = found.model_copy(update={"notes": notes, "threshold": threshold})
     if out is not None:
-        _write(Path(out), claim, found, loaded, lower_is_positive, files)
+        result = _result(claim, found, lower_is_positive, files)
+        scores = loaded.scores.drop(columns="region", errors="ignore").astype({"label": "int8"})
+        _write(Path(out), result, scores)
+        if share or was_shared(Path(out)):
+            named_by_file = [] if isinstance(external, Mapping) else _externals(external).items()
+            cohorts = [name for name, source in named_by_file if isinstance(source, Path)]
+            _write_shared(Path(out), result, scores, cohorts, share if callable(share) else _keyed_hash(Path(out)))
     return found
 
 
@@ -132,11 +144,11 @@ def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike])
 
 
 def _protect_inputs(out: Path, inputs: Sequence[Path]) -> None:
-    written = (out / "scores.parquet").resolve()
-    if any(each.resolve() == written for each in inputs):
-        raise InputError(
-            f"{written}: is an input, and would be overwritten. Choose another output folder.", "bad_output"
-        )
+    for written in (out / "scores.parquet", out / SHARED_FOLDER / "scores.parquet"):
+        if any(each.resolve() == written.resolve() for each in inputs):
+            raise InputError(
+                f"{written}: is an input, and would be overwritten. Choose another output folder.", "bad_output"
+            )
 
 
 def _sites(loaded: ScoreTable) -> pd.DataFrame | None:
@@ -164,16 +176,29 @@ def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str) -> 
     return len(seen_in_training(table, patient, held_out.unique()))
 
 
-def _write(
-    out: Path, claim: Claim, found: Audit, loaded: ScoreTable, lower_is_positive: bool, files: Sequence[Path]
-) -> None:
-    from histoaudit.report.page import render_report
-
+def _result(claim: Claim, found: Audit, lower_is_positive: bool, files: Sequence[Path]) -> Result:
     plan = digest_of({**claim.model_dump(mode="json"), "lower_is_positive": lower_is_positive})
     inputs = [InputDigest(kind="table", name=file.name, sha256=file_sha256(file)) for file in files]
-    result = Result(version=version("histoaudit"), plan_sha256=plan, inputs=inputs, seed=claim.seed, audits=[found])
-    scores = loaded.scores.drop(columns="region", errors="ignore").astype({"label": "int8"})
+    return Result(version=version("histoaudit"), plan_sha256=plan, inputs=inputs, seed=claim.seed, audits=[found])
+
+
+def _write(out: Path, result: Result, scores: pd.DataFrame) -> None:
+    from histoaudit.report.page import render_report
+
     make_output_folder(out)
     write_atomically(out / "scores.parquet", encode_table(scores, "scores"))
     write_atomically(out / "report.html", render_report(result).encode())
     write_atomically(out / "audit.json", encode_json(result, indent=2))
+
+
+def _keyed_hash(out: Path) -> KeyedHash:
+    settings = load_settings()
+    return Store.open(settings.model_copy(update={"store": settings.store or str(out / "store")})).pseudonym
+
+
+def _write_shared(out: Path, result: Result, scores: pd.DataFrame, cohorts: list[str], keyed_hash: KeyedHash) -> None:
+    """`cohorts` are those that are named after their files."""
+    known = {kind: list(map(str, scores[kind].unique())) for kind in ID_COLUMNS}
+    names = Pseudonyms(keyed_hash, known | {"file": [*cohorts, *(each.name for each in result.inputs)]})
+    _write(out / SHARED_FOLDER, names.result(result), names.scores(scores))
+    write_atomically(out / LOOKUP_FILE, names.lookup_table())

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -22,6 +23,7 @@ from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import Store
 from histoaudit.core.study_result import StudyResult
 from histoaudit.flows.prefect_server import temporary_server
+from histoaudit.report.sharing import SHARED_FOLDER, was_shared
 
 if TYPE_CHECKING:
     from histoaudit.study.loading import Study
@@ -44,11 +46,13 @@ def run_study(
     out: str | os.PathLike[str],
     *,
     plant: Mark | None = None,
+    share: bool = False,
     monitor: Monitor | None = None,
 ) -> Run:
     """Audit every task and model of a study, and write the results to the folder `out`.
 
     With `plant`, audit a positive control instead: the same slides, with shuffled labels and that shortcut.
+    With `share`, also write them to `out`/shared, with pseudonyms for patients, slides and files.
     Raises InputError for bad input. Work that is already in the store is not done again.
     """
     from histoaudit.study import planting
@@ -77,7 +81,7 @@ def run_study(
         models = {model.name: stage_model(store, study, model, settings) for model in study.spec.models}
         of_models = dict.fromkeys(digest for model in models.values() for digest in model.inputs)
         study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations), *of_models))
-        plan_key = put_plan(store, study, models, expectations)
+        plan_key = put_plan(store, study, models, expectations, share or was_shared(folder))
         trusted = (*settings.trusted_code, *(model.code_sha256 for model in models.values() if model.code_sha256))
         with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
             session = Session(store, client, monitor or Monitor())
@@ -105,9 +109,10 @@ def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None
     """An earlier run's table must not pass for this one's. It goes only if the store has the very same bytes."""
     for name, key in files.items():
         write_atomically(folder / name, store.get(key))
-    for pattern in ("table_*", "figure_*", "confident_*", "scores.*"):
-        for path in (folder / PAPER_FOLDER).glob(pattern):
-            if f"{PAPER_FOLDER}/{path.name}" in files or path.suffix not in (
+    patterns = ("table_*", "figure_*", "confident_*", "scores.*")
+    for place, pattern in product((PAPER_FOLDER, f"{SHARED_FOLDER}/{PAPER_FOLDER}"), patterns):
+        for path in (folder / place).glob(pattern):
+            if f"{place}/{path.name}" in files or path.suffix not in (
                 ".csv",
                 ".svg",
                 ".png",

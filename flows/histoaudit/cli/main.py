@@ -10,7 +10,7 @@ import typer
 from histoaudit.cli import certificates, models, nuclei
 from histoaudit.cli.checking import check
 from histoaudit.cli.labels import labels
-from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, enforce
+from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, Share, enforce
 from histoaudit.cli.regions import regions
 from histoaudit.cli.scores import scores
 from histoaudit.cli.viewing import export, view
@@ -48,6 +48,7 @@ def run(
     study: Annotated[Path, typer.Argument(help="The study file (YAML).")],
     out: Out,
     require: Require = None,
+    share: Share = False,
     plant: Annotated[
         Literal["tint", "blur", "ink", "compression"] | None,
         typer.Option(
@@ -60,7 +61,7 @@ def run(
     from histoaudit.cli.display import ProgressBars, print_run
 
     with ProgressBars() as bars:
-        finished = run_study(study, out, plant=plant, monitor=bars)
+        finished = run_study(study, out, plant=plant, share=share, monitor=bars)
     print_run(finished)
     enforce(require, [audit.verdict for audit in finished.audits])
 

@@ -10,6 +10,9 @@ import typer
 EXIT_FAILED, EXIT_BAD_INPUT, EXIT_REQUIREMENT_UNMET = 1, 2, 3
 
 Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results.")]
+Share = Annotated[
+    bool, typer.Option("--share", help="Also write DIR/shared, with pseudonyms for patients, slides and files.")
+]
 Require = Annotated[
     Literal["trustworthy", "not-deceptive"] | None, typer.Option(help="Exit with 3 unless every verdict meets this.")
 ]

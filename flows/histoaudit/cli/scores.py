@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from histoaudit.cli.options import Out, Require, enforce
+from histoaudit.cli.options import Out, Require, Share, enforce
 
 
 def _column(meaning: str, *names: str) -> Any:
@@ -54,6 +54,7 @@ def scores(
     ] = None,
     seed: Annotated[int, typer.Option(help="Decides the permutations of the leak test.")] = 0,
     require: Require = None,
+    share: Share = False,
 ) -> None:
     """Audit a table of scores from any model. Needs no slides and no torch."""
     from histoaudit.api import audit_scores
@@ -85,6 +86,7 @@ def scores(
         thresholds={name: value for name, value in judgements.items() if value is not None},
         seed=seed,
         out=out,
+        share=share,
     )
     print_scores(audit, out / "report.html")
     enforce(require, [audit.verdict])

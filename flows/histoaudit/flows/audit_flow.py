@@ -53,7 +53,7 @@ def _audit(plan_key: str) -> str:
     done = {
         (each.audit.task, each.audit.model): each for each in (*given, *networks, *heads) if isinstance(each, Audited)
     }
-    return put_outputs(plan_key, study, [done[dataset.name, model.name] for dataset, model in jobs], paper)
+    return put_outputs(plan_key, study, [done[dataset.name, model.name] for dataset, model in jobs], paper, plan.share)
 
 
 def _jobs(plan: Plan, study: Study) -> list[tuple[Dataset, ModelSpec]]:

@@ -37,7 +37,7 @@ def call_service(request: Message, on_progress: OnProgress, tolerate: Tolerate) 
 
     def call() -> Outcome | HistoauditError:
         try:
-            output = session.client.call(request, on_progress)
+            output = session.client.call_when_free(request, on_progress)
         except HistoauditError as error:
             if tolerate(error):
                 return error

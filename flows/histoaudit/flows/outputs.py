@@ -19,6 +19,7 @@ from histoaudit.flows.calls import fan_out
 from histoaudit.flows.given_step import Waiting
 from histoaudit.flows.paper_step import LEAKS, Reproduced
 from histoaudit.flows.session import current_session
+from histoaudit.flows.shared_outputs import shared_outputs
 from histoaudit.flows.tiling_step import TiledCohort
 from histoaudit.report.display_items import DisplayItem
 from histoaudit.report.page import render_report
@@ -45,7 +46,7 @@ def put_waiting(plan_key: str, waiting: list[Waiting]) -> str:
     return _put_record(RunRecord(plan=plan_key, files={}, unscored=unscored))
 
 
-def put_outputs(plan_key: str, study: Study, audited: list[Audited], reproduced: list[Reproduced]) -> str:
+def put_outputs(plan_key: str, study: Study, audited: list[Audited], reproduced: list[Reproduced], share: bool) -> str:
     store, spec = current_session().store, study.spec
     cohorts = list({id(each.dataset.cohort): each.dataset.cohort for each in audited}.values())
     slides = {each.row["slide"]: each.manifest.inputs["slide"] for cohort in cohorts for each in cohort.slides}
@@ -67,17 +68,20 @@ def put_outputs(plan_key: str, study: Study, audited: list[Audited], reproduced:
         comparisons=_comparisons(audited),
         paper=[each.task for each in reproduced],
     )
-    files = {
-        name: put_table(store, pd.concat([_scores(each, level) for each in audited]), "scores")
-        for name, level in TABLE_FILES.items()
-    }
+    tables = {name: pd.concat([_scores(each, level) for each in audited]) for name, level in TABLE_FILES.items()}
+    files = {name: put_table(store, table, "scores") for name, table in tables.items()}
+    exhibits, paper_exhibits = [each.exhibits for each in audited], []
     items: list[DisplayItem] = []
+    drawn: dict[str, bytes] = {}
     if reproduced:
-        from histoaudit.flows.paper_outputs import paper_outputs  # matplotlib takes a second to load
+        from histoaudit.flows.paper_outputs import exhibits_of, paper_outputs  # matplotlib takes a second to load
 
-        items, drawn = paper_outputs(result, study, reproduced)
-        files |= {name: store.put(data, name.rpartition(".")[2]) for name, data in drawn.items()}
-    files["report.html"] = store.put(render_report(result, [each.exhibits for each in audited], items).encode(), "html")
+        paper_exhibits = [exhibits_of(study, each) for each in reproduced]
+        items, drawn = paper_outputs(result, paper_exhibits, reproduced)
+    if share:
+        drawn |= shared_outputs(store, study, result, tables, exhibits, paper_exhibits)
+    files |= {name: store.put(data, name.rpartition(".")[2]) for name, data in drawn.items()}
+    files["report.html"] = store.put(render_report(result, exhibits, items).encode(), "html")
     files[AUDIT_FILE] = store.put(encode_json(result, indent=2), "json")
     files[ATLAS_FILE] = store.put_json(_atlas(plan_key, files, cohorts, audited))
     return _put_record(RunRecord(plan=plan_key, files=files))

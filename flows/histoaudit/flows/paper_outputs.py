@@ -29,10 +29,10 @@ EXTENSIONS = {"jpeg": "jpg", "png": "png"}
 
 
 def paper_outputs(
-    result: StudyResult, study: Study, reproduced: Sequence[Reproduced]
+    result: StudyResult, exhibits: Sequence[PaperExhibits], reproduced: Sequence[Reproduced]
 ) -> tuple[list[DisplayItem], dict[str, bytes]]:
     """What the report shows, and the files by their paths."""
-    items = display_items(result, [_exhibits(study, each) for each in reproduced])
+    items = display_items(result, exhibits)
     files = {name: data for item in items for name, data in item.files().items()}
     for each, suffix in zip(reproduced, suffixes(result.paper), strict=True):
         files |= _for_review(each, each.task.claim.role + suffix)
@@ -74,7 +74,7 @@ def _for_review(reproduced: Reproduced, stem: str) -> dict[str, bytes]:
     return files
 
 
-def _exhibits(study: Study, reproduced: Reproduced) -> PaperExhibits:
+def exhibits_of(study: Study, reproduced: Reproduced) -> PaperExhibits:
     models, tiles = reproduced.featured, _featured_tiles(reproduced)
     surest = review.most_confident(tiles[tiles["cohort"] == INTERNAL], TILES_SHOWN_PER_CLASS)
     masked = with_masks(surest.sort_index(), models.recipe, reproduced.masks)

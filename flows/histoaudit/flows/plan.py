@@ -51,9 +51,16 @@ class Plan(Schema):
     filtered: tuple[FilterStep, ...]
     inputs: tuple[InputDigest, ...]
     notes: tuple[str, ...]
+    share: bool = False  # also write the results with pseudonyms
 
 
-def put_plan(store: Store, study: Study, models: dict[str, StagedModel], expectations: dict[str, Expectation]) -> str:
+def put_plan(
+    store: Store,
+    study: Study,
+    models: dict[str, StagedModel],
+    expectations: dict[str, Expectation],
+    share: bool = False,
+) -> str:
     areas = [(path, name, area.wkb) for path, drawn in study.outlines.items() for name, area in drawn.areas.items()]
     plan = Plan(
         study_path=str(study.path),
@@ -68,6 +75,7 @@ def put_plan(store: Store, study: Study, models: dict[str, StagedModel], expecta
         filtered=study.filtered,
         inputs=study.inputs,
         notes=study.notes,
+        share=share,
     )
     return store.put_json(plan)
 

@@ -17,7 +17,7 @@ from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.batches import in_order, stream_batches
 from histoaudit.imaging.codec import encode
 from histoaudit.models.checkpoints import GivenModel, TrainedModel, read_model
-from histoaudit.models.device import on_device
+from histoaudit.models.device import find_device, on_device
 from histoaudit.models.given_scorer import GivenScorer
 from histoaudit.models.networks import Scorer, as_input, new_network
 from histoaudit.v1 import attribution_pb2 as pb
@@ -37,12 +37,16 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_AttributionServiceServicer_to_server(self, server)
 
+    def check_ready(self) -> None:
+        super().check_ready()
+        find_device(self.settings.device)
+
     def ExplainTiles(
         self, request: pb.ExplainTilesRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ExplainTilesResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             if request.explained_class not in POSITIVE_BY_CLASS:
-                raise InputError("explained_class is not an ExplainedClass.", "invalid_value")
+                raise InputError("explained_class is not an ExplainedClass.", "invalid_value", "explained_class")
             model = read_model(store, request.model, self.settings.trusted_code)
             positive = POSITIVE_BY_CLASS[request.explained_class]
             seed = request.random_weights_seed if request.HasField("random_weights_seed") else None

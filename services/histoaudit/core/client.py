@@ -1,5 +1,6 @@
 """Calls the six services. A request's type decides where it goes."""
 
+import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from histoaudit.core.addresses import is_socket, require_protected
 from histoaudit.core.calls import REQUEST_ID_METADATA_KEY, current_call
-from histoaudit.core.errors import CallCancelledError, HistoauditError, UnavailableError
+from histoaudit.core.errors import BusyError, CallCancelledError, HistoauditError, UnavailableError
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.core.settings import ServiceName
 from histoaudit.core.statuses import error_of_call
@@ -25,6 +26,7 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 HEALTH_TIMEOUT_S = 10
+FIRST_BACKOFF_S, LAST_BACKOFF_S = 0.25, 5.0
 
 
 def open_channel(address: str, tls_dir: Path | None = None) -> grpc.Channel:
@@ -98,6 +100,16 @@ class Client:
         if output is None:
             raise HistoauditError(f"{service.name} at {address} ended a call without an output.", "internal")
         return output
+
+    def call_when_free(self, request: Message, on_progress: OnProgress = ignore_progress) -> Output:
+        """Waits out a full queue, however long that takes: one training may hold a service for hours."""
+        longest_s = FIRST_BACKOFF_S
+        while True:
+            try:
+                return self.call(request, on_progress)
+            except BusyError:
+                current_call().sleep(random.uniform(longest_s / 2, longest_s))
+                longest_s = min(2 * longest_s, LAST_BACKOFF_S)
 
     def _require_wanted(self) -> None:
         current_call().raise_if_ended()

@@ -5,6 +5,7 @@ from typing import TypeVar
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from histoaudit.core.errors import in_field
 from histoaudit.core.schema import Schema, SchemaT, validate
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -18,3 +19,8 @@ def from_message(message: Message, schema: type[SchemaT]) -> SchemaT:
     """Fields that the caller left unset take the schema's defaults."""
     fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
     return validate(schema, fields, message.DESCRIPTOR.name)
+
+
+def from_field(request: Message, field: str, schema: type[SchemaT]) -> SchemaT:
+    with in_field(field):
+        return from_message(getattr(request, field), schema)

@@ -273,3 +273,4 @@ class Result(Schema):
     inputs: list[InputDigest]
     seed: int
     audits: list[Audit]
+    shared: bool = False  # names and the inputs' hashes are replaced by a keyed hash

@@ -39,6 +39,13 @@ class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_SegmentationServiceServicer_to_server(self, server)
 
+    def check_ready(self) -> None:
+        super().check_ready()
+        if self.settings.device.startswith("cuda"):  # otherwise torch need not be installed
+            from histoaudit.models.device import find_device
+
+            find_device(self.settings.device)
+
     def SegmentNuclei(
         self, request: pb.SegmentNucleiRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.SegmentNucleiResponse]:

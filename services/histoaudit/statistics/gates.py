@@ -61,7 +61,7 @@ def failed_gate(evidence: Evidence, rows: Scored, copies: Copies) -> Check | Non
             held_out,
         )
     if pairs := copies.across_patients:
-        named = "; ".join(f"{first} and {second}" for first, second in pairs[:MAX_PAIRS_NAMED])
+        named = "; ".join(f"'{first}' and '{second}'" for first, second in pairs[:MAX_PAIRS_NAMED])
         detail = f"Different patients share the same tissue (pairs of slides: {len(pairs)}), so it is not held out."
         return failed(
             "duplicate_slides", detail, f"One patient for each of these pairs, or only one of the two: {named}."

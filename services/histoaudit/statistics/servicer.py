@@ -7,7 +7,7 @@ import grpc
 
 from histoaudit.core.bags import BagList
 from histoaudit.core.errors import InputError
-from histoaudit.core.messages import from_message
+from histoaudit.core.messages import from_field
 from histoaudit.core.paper import PaperClaim
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.results import ATTRIBUTE_COLUMN, Aggregate, Claim, EmbeddingRisk, NucleiEvidence
@@ -41,7 +41,7 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
         self, request: pb.AuditModelRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.AuditModelResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            claim = from_message(request.claim, Claim)
+            claim = from_field(request, "claim", Claim)
             missing = {each.cohort: each.patients for each in request.missing}
             source = {field.name: getattr(request.masks, field.name) for field in request.masks.DESCRIPTOR.fields}
             trained_on = request.trained_on_patients if request.HasField("trained_on_patients") else None
@@ -82,7 +82,9 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
             scores = {each.model: each.scores for each in request.contenders}
             pooling: dict[str, Any] = {each.model: each.aggregate or "median" for each in request.contenders}
             if not 2 <= len(scores) <= MAX_MODELS or not set(pooling.values()) <= set(get_args(Aggregate)):
-                raise InputError(f"Name from 2 to {MAX_MODELS} models, each with a known aggregate.", "invalid_value")
+                raise InputError(
+                    f"Name from 2 to {MAX_MODELS} models, each with a known aggregate.", "invalid_value", "contenders"
+                )
 
             def compute() -> Product:
                 tables = {name: get_table(store, key, "scores") for name, key in scores.items()}
@@ -99,7 +101,7 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
         self, request: pb.ReproducePaperRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ReproducePaperResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            claim = from_message(request.claim, PaperClaim)
+            claim = from_field(request, "claim", PaperClaim)
 
             def compute() -> Product:
                 task = reproduce(

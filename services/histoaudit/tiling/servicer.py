@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.messages import from_message
+from histoaudit.core.messages import from_field
 from histoaudit.core.packs import PACK_SCHEMA, PackRow, locator_columns, put_pack
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import TileRecipe
@@ -50,8 +50,8 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
     def TileSlide(self, request: pb.TileSlideRequest, context: grpc.ServicerContext) -> Iterator[pb.TileSlideResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             if request.mark and request.mark not in MARKS:
-                raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value")
-            recipe = from_message(request.recipe, TileRecipe)
+                raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value", "mark")
+            recipe = from_field(request, "recipe", TileRecipe)
             copy = LocalCopy(self._allowed.find(request.slide.path, store.tenant), self._disk)
             mpp = request.slide.mpp if request.slide.HasField("mpp") else None
 

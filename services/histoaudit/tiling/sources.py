@@ -35,6 +35,7 @@ class AllowedSlides:
                     f"{address}: is outside the folders that the tiling service may read. Add its folder to the "
                     "service's HISTOAUDIT_SLIDE_ROOTS.",
                     "path_not_allowed",
+                    "slide.path",
                 )
 
 
@@ -43,10 +44,9 @@ def slide_digest(store: Store, copy: LocalCopy) -> str:
     files = copy.files
     if files.parts[0].address.startswith(UPLOAD_SCHEME):
         return _of_parts(files, [part.version for part in files.parts])
-    key = store.key(
-        "digests", digest_of([[each.address, each.size_bytes, each.version] for each in files.parts]), "json"
-    )
     remember = copy.is_remote or files.size_bytes >= REMEMBER_FROM_BYTES
+    state = [[each.address, each.size_bytes, each.version] for each in files.parts]
+    key = store.key("digests", store.pseudonym("files", state), "json") if remember else ""
     if remember and store.exists(key):
         return store.get_json(key, KnownDigest).sha256
     digests = []

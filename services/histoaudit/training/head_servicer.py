@@ -10,7 +10,7 @@ import torch
 from histoaudit.core.bags import BagList
 from histoaudit.core.encoder_card import HEAD_STAGE, MAX_TRAINING_VALUES, HeadCard, HeadKind, HeadRecipe
 from histoaudit.core.errors import InputError
-from histoaudit.core.messages import from_message
+from histoaudit.core.messages import from_field
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
@@ -27,8 +27,8 @@ class HeadServicer(Servicer):
     def TrainHead(self, request: pb.TrainHeadRequest, context: grpc.ServicerContext) -> Iterator[pb.TrainHeadResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             if request.kind not in get_args(HeadKind):
-                raise InputError(f"kind must be one of {', '.join(get_args(HeadKind))}.", "invalid_value")
-            recipe = from_message(request.recipe, HeadRecipe)
+                raise InputError(f"kind must be one of {', '.join(get_args(HeadKind))}.", "invalid_value", "kind")
+            recipe = from_field(request, "recipe", HeadRecipe)
             inputs = {name: getattr(request, name) for name in ("training_bags", "validation_bags")}
             parameters: dict[str, Any] = {"kind": request.kind, "training": recipe.model_dump(), "seed": request.seed}
 

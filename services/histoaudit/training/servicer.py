@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.messages import from_message
+from histoaudit.core.messages import from_field
 from histoaudit.core.model_card import ModelCard
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import RANDOM_WEIGHTS, TrainingRecipe
@@ -15,7 +15,7 @@ from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
 from histoaudit.models.checkpoints import put_weights
-from histoaudit.models.device import on_device
+from histoaudit.models.device import find_device, on_device
 from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
 from histoaudit.training.fit import LabelledTiles, Schedule, fit
 from histoaudit.training.head_servicer import HeadServicer
@@ -29,13 +29,17 @@ class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_TrainingServiceServicer_to_server(self, server)
 
+    def check_ready(self) -> None:
+        super().check_ready()
+        find_device(self.settings.device)
+
     def TrainModel(
         self, request: pb.TrainModelRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.TrainModelResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
             if request.architecture not in BUILDERS:
-                raise InputError(f"architecture must be one of {', '.join(BUILDERS)}.", "invalid_value")
-            recipe = from_message(request.recipe, TrainingRecipe)
+                raise InputError(f"architecture must be one of {', '.join(BUILDERS)}.", "invalid_value", "architecture")
+            recipe = from_field(request, "recipe", TrainingRecipe)
             inputs = {
                 name: getattr(request, name) for name in ("initial_weights", "training_tiles", "validation_tiles")
             }
@@ -99,7 +103,9 @@ def _initial_weights(store: Store, key: str) -> Weights | None:
     if key == RANDOM_WEIGHTS:
         return None
     if not key.endswith(".safetensors"):
-        raise InputError(f"initial_weights must be a safetensors key or '{RANDOM_WEIGHTS}'.", "wrong_kind")
+        raise InputError(
+            f"initial_weights must be a safetensors key or '{RANDOM_WEIGHTS}'.", "wrong_kind", "initial_weights"
+        )
     return safetensors.torch.load(store.get(key))
 
 
