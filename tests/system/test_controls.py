@@ -111,4 +111,4 @@ def test_a_mirrored_copy_under_another_patient_stops_the_audit(cohort, tmp_path)
     audits = run_study(cohort / "study.yaml", tmp_path / "out").audits
 
     assert {(each.verdict, each.reason_code) for each in audits} == {("inconclusive", "duplicate_slides")}
-    assert "slides/phantom-002.svs and export.jpg" in audits[0].missing[0]
+    assert "'slides/phantom-002.svs' and 'export.jpg'" in audits[0].missing[0]

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import zipfile
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -18,6 +19,7 @@ from histoaudit.api import run_study
 from histoaudit.phantom.lung_cohort import write_lung_cohort
 from histoaudit.phantom.lung_patients import EXTERNAL, Group
 from tests.support.cohorts import edit_study
+from tests.support.sharing import everything_in
 
 pytestmark = pytest.mark.usefixtures("shared_prefect")
 
@@ -56,7 +58,7 @@ def study(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(study, tmp_path_factory, shared_prefect):
-    return run_study(study, tmp_path_factory.mktemp("paper"))
+    return run_study(study, tmp_path_factory.mktemp("paper"), share=True)
 
 
 @pytest.fixture
@@ -67,6 +69,20 @@ def out(run):
 def with_one_task(path, name, model, **changes):
     task = yaml.safe_load(path.read_text())["tasks"][name] | changes
     edit_study(path, tasks={name: task}, models=[model], annotations={"ignore": ["Sheet"]})
+
+
+def test_the_results_for_sharing_have_every_figure_and_no_name(study, out):
+    slides, text = pd.read_csv(study.with_name("slides.csv")), everything_in(out / "shared")
+    own, shared = (
+        {path.name: path.read_bytes() for path in (folder / "paper").glob("[tf]*")} for folder in (out, out / "shared")
+    )
+    names = {*slides["patient"], *(Path(each).stem for each in slides["slide"]), "slides.csv", str(study.parent)}
+
+    assert [name for name in names if name in (out / "report.html").read_text()]
+    assert not [name for name in names if name in text]
+    assert own.keys() == shared.keys()
+    assert (own["table_1.csv"], own["figure_4.png"]) == (shared["table_1.csv"], shared["figure_4.png"])
+    assert len(pd.read_parquet(out / "shared/scores.parquet")) == len(pd.read_parquet(out / "scores.parquet"))
 
 
 @pytest.mark.parametrize("stem", NUMBERED)

@@ -12,6 +12,8 @@ from sklearn.metrics import roc_auc_score
 
 from histoaudit.api import run_study
 from histoaudit.core.settings import SERVICES
+from histoaudit.core.store import encode_json
+from histoaudit.report.sharing import Pseudonyms
 from tests.support.cohorts import HOSTILE_SITE, edit_study
 from tests.support.needs import histoaudit, shared
 from tests.support.servers import free_port, services
@@ -61,6 +63,15 @@ def test_a_refusal_reaches_the_user_but_not_prefects_records(small_study, prefec
     records = [httpx.post(f"{prefect_server}/{kind}/filter", json={}).text for kind in ("flow_runs", "logs")]
     assert "too_coarse" in records[0]
     assert "phantom-0" not in "".join(records)
+
+
+def test_a_slide_that_was_left_out_is_not_named_in_shared_results(small_run, store):
+    slides = [each.slide for each in small_run.result.excluded_slides]
+
+    shared = Pseudonyms(store.pseudonym, {"slide": slides}).result(small_run.result)
+
+    assert "phantom-0" not in encode_json(shared).decode()
+    assert [each.reason for each in shared.excluded_slides] == ["unreadable slide"]
 
 
 def test_the_model_learns_from_pixels_and_every_check_runs(small_run):

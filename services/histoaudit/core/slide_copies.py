@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from histoaudit.core.calls import current_call
 from histoaudit.core.errors import StoreError
 from histoaudit.core.places import Entry, is_remote
 from histoaudit.core.remote_place import RemotePlace
@@ -94,7 +95,9 @@ class LocalCopy:
 
     def _chunks(self, part: Entry) -> Iterator[bytes]:
         with reading():
-            yield from cast(RemotePlace, self.files.place).chunks(part)
+            for chunk in cast(RemotePlace, self.files.place).chunks(part):
+                current_call().raise_if_ended()
+                yield chunk
 
     def _temporary_paths(self) -> list[Path]:
         folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-slide-")))

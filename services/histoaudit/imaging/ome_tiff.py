@@ -29,6 +29,7 @@ UM_PER_UNIT = {
     "in": 25400,
 }
 NOT_A_SCAN = re.compile(r"label|macro|overview|thumbnail", re.IGNORECASE)
+PHOTOGRAPH = re.compile(r"(label|macro)( image)?", re.IGNORECASE)  # shows the patient's name
 SAME_SHARE = 0.02
 
 
@@ -76,7 +77,9 @@ class OmeTiff(Slide):
 
 
 def _only_scan(root: Element) -> Element:
-    images = root.findall("{*}Image")
+    images = [image for image in root.findall("{*}Image") if not PHOTOGRAPH.fullmatch(image.get("Name", ""))]
+    if not images and root.find("{*}Image") is not None:
+        raise SlideError("holds only a photograph of the label or the glass. Export the scan.", "not_a_slide")
     scans = [image for image in images if not NOT_A_SCAN.search(image.get("Name", ""))] or images
     described = [pixels for image in scans for pixels in image.iterfind("{*}Pixels")]
     if not described:

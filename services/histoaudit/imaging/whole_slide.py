@@ -18,6 +18,7 @@ from histoaudit.imaging.damage import as_slide_error, check_jpeg2000, check_jpeg
 from histoaudit.imaging.header import Slide, not_brightfield, on_white, positive_number, require_within_limits
 from histoaudit.imaging.tiff_levels import TiffLevel, pages_of
 
+# Headers also hold names, dates and barcodes, so no text is kept from one but these and the compression.
 SCANNER_PROPERTIES = (
     "openslide.vendor",
     "aperio.ScanScope ID",
@@ -31,7 +32,7 @@ LIGHT_PROPERTIES = (
     "mirax.GENERAL.SLIDE_TYPE",
     "dicom.OpticalPathSequence[0].IlluminationTypeCodeSequence[0].CodeMeaning",
 )
-APERIO_COMPRESSION = re.compile(r"\S+ Q=\d+")
+APERIO_COMPRESSION = re.compile(r"\b(JPEG|J2K)[\w/]{0,8} Q=\d{1,3}")
 PAGES_ARE_LEVELS = ("aperio", "generic-tiff", "philips")
 NDPI_FILTER_SET_TAG = 65434
 DARK_FIELD_LEVEL = 64
@@ -100,11 +101,12 @@ class WholeSlide(Slide):
             return
         if self._tiff is None:
             for path in self._files:
-                check_jpegs_within(path)
                 if self._vendor == "dicom":
-                    _check_dicom_jpeg2000(path)
+                    _check_dicom_level(path)
+                else:
+                    check_jpegs_within(path)
         elif self._vendor not in (*PAGES_ARE_LEVELS, "hamamatsu"):
-            for page in pages_of(self._tiff):
+            for page in _pages_of_tissue(self._vendor, pages_of(self._tiff)):
                 if page.is_tiled:
                     TiffLevel(page, tags_overrule_jfif=True).check(0, 0, page.imagewidth, page.imagelength)
         self._is_checked = True
@@ -131,13 +133,32 @@ def require_leica_objective(xml: str) -> None:
             raise ValueError("its Leica header names no objective")
 
 
-def _check_dicom_jpeg2000(path: Path) -> None:
+def _pages_of_tissue(vendor: str, pages: list[tifffile.TiffPage]) -> list[tifffile.TiffPage]:
+    """Without the label and the photograph of the whole glass, which show the patient's name."""
+    if vendor == "ventana":
+        return [page for page in pages if "level=" in page.description]
+    if vendor != "leica":
+        return pages
+    numbers = [
+        int(level.get("ifd", "0"))
+        for glass in ElementTree.fromstring(pages[0].description).iterfind("{*}collection")
+        for image in glass.iterfind("{*}image")
+        if any(view.get(side) != glass.get(side) for view in image.iterfind("{*}view") for side in ("sizeX", "sizeY"))
+        for level in image.iterfind("{*}pixels/{*}dimension")
+    ]
+    return [pages[number] for number in numbers]
+
+
+def _check_dicom_level(path: Path) -> None:
     import pydicom
     from pydicom.encaps import generate_frames
     from pydicom.uid import JPEG2000TransferSyntaxes
 
     with path.open("rb") as file:
-        header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["NumberOfFrames"])
+        header = pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["ImageType", "NumberOfFrames"])
+        if {"LABEL", "OVERVIEW"} & set(header.get("ImageType", ())):
+            return
+        check_jpegs_within(path)
         if header.file_meta.TransferSyntaxUID in JPEG2000TransferSyntaxes:
             file.seek(PIXEL_DATA_HEADER_BYTES, os.SEEK_CUR)
             for frame in generate_frames(file, number_of_frames=header.get("NumberOfFrames", 1)):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from histoaudit.report.figures import Exhibits
 
 SHARED_FOLDER = "shared"
-LOOKUP_FILE = "pseudonyms.csv"  # the owner's way back; it lies outside the shared folder
+LOOKUP_FILE = "shared_lookup.csv"  # the owner's way back; it lies outside the shared folder
 PSEUDONYM_DIGITS = 16
 ID_COLUMNS = ("patient", "slide")
 CODE_FIELDS = ("reason_code", "status", "version")
@@ -54,7 +54,7 @@ class Pseudonyms:
             if kind != "patient" or not SHORT.fullmatch(name):
                 self._anywhere.setdefault(f"'{name.lower()}'", f"'{pseudonym}'")
             path = PurePosixPath(name)
-            for spelling in (name,) if kind == "patient" else (name, path.name, path.stem):
+            for spelling in {"patient": [name], "slide": [name, path.name, path.stem], "file": [name, path.name]}[kind]:
                 if not (SHORT.fullmatch(spelling) or WORD.fullmatch(spelling)):
                     self._anywhere.setdefault(spelling.lower(), pseudonym)
         self._lengths = sorted(set(map(len, self._anywhere)), reverse=True)

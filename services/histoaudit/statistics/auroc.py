@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from histoaudit.core.calls import current_call
 from histoaudit.statistics.jackknife import ROUNDING, Codes, Estimate, Values, divide, sums
 
 Flags = NDArray[np.bool_]
@@ -81,6 +82,7 @@ class Ordering:
 
 def auroc(rows: Scored, strata: Codes | None = None) -> Estimate:
     """Over pairs from the same stratum; strata are weighted by n1 * n0 / n. Ties count half."""
+    current_call().raise_if_ended()  # every check comes through here, so a cancelled audit stops
     strata = np.zeros(len(rows.score), np.intp) if strata is None else strata
     cells, cell_keys = pd.factorize(strata * rows.cohort_patients + rows.patient)
     cell_stratum, cell_patient = np.divmod(cell_keys, rows.cohort_patients)

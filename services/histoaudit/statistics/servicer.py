@@ -6,6 +6,7 @@ from typing import Any, get_args
 import grpc
 
 from histoaudit.core.bags import BagList
+from histoaudit.core.calls import current_call
 from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_field
 from histoaudit.core.paper import PaperClaim
@@ -122,13 +123,15 @@ def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> Nuclei
     tiles = TileList.read(store, key, needs=["patient"])
     own, saliency, types = (tiles.images(name) for name in ("tile", "saliency", "types"))
     random = tiles.images("random_saliency") if "random_saliency_object" in tiles.table else None
-    explained = (
-        ExplainedTile(
-            decode(own[row]), decode(saliency[row]), decode(random[row]) if random else None, decode(types[row])
-        )
-        for row in range(len(tiles))
-    )
-    overlap, flat_maps = overlap_by_type(tiles.table["patient"], explained, tiles.types, seed)
+
+    def explained() -> Iterator[ExplainedTile]:
+        for row in range(len(tiles)):
+            current_call().raise_if_ended()
+            yield ExplainedTile(
+                decode(own[row]), decode(saliency[row]), decode(random[row]) if random else None, decode(types[row])
+            )
+
+    overlap, flat_maps = overlap_by_type(tiles.table["patient"], explained(), tiles.types, seed)
     return NucleiEvidence(
         **source, types=tiles.types, tiles=len(tiles) - flat_maps, flat_maps=flat_maps, overlap=overlap, masking=[]
     )
