@@ -22,7 +22,8 @@ from tests.support.sharing import everything_in
 
 MARKER = "Zq7marker"
 MACRO = """<image><pixels sizeX="256" sizeY="256"><dimension sizeX="256" sizeY="256" r="0" ifd="1"/></pixels>
-<view sizeX="1000000" sizeY="1000000" offsetX="0" offsetY="0"/><scanSettings><objectiveSettings><objective>0.6</objective>
+<view sizeX="1000000" sizeY="1000000" offsetX="0" offsetY="0"/><scanSettings>
+<objectiveSettings><objective>0.6</objective>
 </objectiveSettings><illuminationSettings><illuminationSource>brightfield</illuminationSource></illuminationSettings>
 </scanSettings></image></collection>"""
 
@@ -54,7 +55,13 @@ def aperio(folder, tissue):
     path = slides.write_aperio(folder / "a.svs", [tissue])
     for description in ("Aperio\nthumbnail", "Aperio\nlabel 256x256"):
         tifffile.imwrite(
-            path, tissue[:256, :256], description=description, metadata=None, compression="zlib", append=True
+            path,
+            tissue[:256, :256],
+            description=description,
+            metadata=None,
+            compression="zlib",
+            subfiletype=1,
+            append=True,
         )
     return erase_page(path, 2)
 

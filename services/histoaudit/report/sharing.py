@@ -52,11 +52,11 @@ class Pseudonyms:
             if not SHORT.fullmatch(name):
                 self._whole.setdefault(name, pseudonym)
             if kind != "patient" or not SHORT.fullmatch(name):
-                self._anywhere.setdefault(f"'{name.lower()}'", f"'{pseudonym}'")
+                self._anywhere.setdefault(f"'{_lowered(name)}'", f"'{pseudonym}'")
             path = PurePosixPath(name)
             for spelling in {"patient": [name], "slide": [name, path.name, path.stem], "file": [name, path.name]}[kind]:
                 if not (SHORT.fullmatch(spelling) or WORD.fullmatch(spelling)):
-                    self._anywhere.setdefault(spelling.lower(), pseudonym)
+                    self._anywhere.setdefault(_lowered(spelling), pseudonym)
         self._lengths = sorted(set(map(len, self._anywhere)), reverse=True)
 
     def of(self, kind: str, name: str) -> str:
@@ -72,7 +72,7 @@ class Pseudonyms:
         parts, done = [], 0
         for start in (found.start() for found in TOKEN_START.finditer(text)):
             if start >= done and (length := self._name_length_at(text, start)):
-                parts += [text[done:start], self._anywhere[text[start : start + length].lower()]]
+                parts += [text[done:start], self._anywhere[_lowered(text[start : start + length])]]
                 done = start + length
         return "".join([*parts, text[done:]])
 
@@ -113,7 +113,7 @@ class Pseudonyms:
     def _name_length_at(self, text: str, start: int) -> int:
         for length in self._lengths:
             end = start + length
-            if end <= len(text) and not text[end : end + 1].isalnum() and text[start:end].lower() in self._anywhere:
+            if end <= len(text) and not text[end : end + 1].isalnum() and _lowered(text[start:end]) in self._anywhere:
                 return length
         return 0
 
@@ -142,3 +142,8 @@ class Pseudonyms:
         """Its sentence may quote the slide's header or the files beside it."""
         code = exclusion.reason_code
         return Exclusion(slide=self.of("slide", exclusion.slide), reason_code=code, reason=code.replace("_", " "))
+
+
+def _lowered(text: str) -> str:
+    """Of the same length: the Turkish dotted capital is the one letter that would become two."""
+    return text.replace("İ", "i").lower()
