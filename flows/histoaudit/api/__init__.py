@@ -7,6 +7,7 @@ from histoaudit.api.predicting import PredictedFile, predict
 from histoaudit.api.regions import propose_regions
 from histoaudit.api.registry import list_models, register_model
 from histoaudit.api.scores import audit_scores
+from histoaudit.api.serving_models import export_model
 from histoaudit.api.studies import Run, run_study
 from histoaudit.api.templates import init_study
 from histoaudit.api.tiles import TiledFile, tile_slides
@@ -23,6 +24,7 @@ __all__ = [
     "check_study",
     "evaluate_segmenter",
     "export_geojson",
+    "export_model",
     "init_study",
     "label_mutations",
     "list_models",

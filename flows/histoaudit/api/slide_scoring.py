@@ -21,7 +21,7 @@ from histoaudit.imaging.arrays import Floats
 from histoaudit.imaging.codec import encode
 from histoaudit.inference.bag_scoring import HeadEnsemble, features_of
 from histoaudit.inference.edits import unedited
-from histoaudit.inference.scoring import Ensemble
+from histoaudit.inference.networks import tile_encoder, tile_ensemble
 from histoaudit.models.checkpoints import read_model
 from histoaudit.models.device import on_device
 from histoaudit.models.stored_heads import StoredEncoder, read_head
@@ -39,7 +39,7 @@ class SlideScorer:
         self._model, self._settings = model, settings
         with said_of(f"The model '{model.name}'"):
             self._of_tiles, self._heads = on_device(
-                settings.device, settings.threads, lambda device: _loaded(store, model, settings.threads, device)
+                settings.device, settings.threads, lambda device: _loaded(store, model, settings, device)
             )
         self._pool = ThreadPoolExecutor(settings.threads, "histoaudit-tiling")
 
@@ -133,17 +133,18 @@ class SlideScorer:
 
 
 def _loaded(
-    store: Store, model: RegisteredModel, threads: int, device: torch.device
+    store: Store, model: RegisteredModel, settings: Settings, device: torch.device
 ) -> tuple[Callable[[list[bytes]], Floats], HeadEnsemble | None]:
     """What turns tiles into scores; or into features, and the heads that take those."""
     predictor, trusted = model.predictor, [model.code_sha256]
     if predictor.bags is None:
-        scorers = [read_model(store, key, trusted).scorer(device) for key in model.models]
-        return Ensemble(scorers, predictor.recipe.size_px, threads).score, None
+        models = [read_model(store, key, trusted) for key in model.models]
+        return tile_ensemble(models, predictor.recipe.size_px, settings, device).score, None
     encoder = StoredEncoder.read(store, predictor.bags.encoder) if predictor.bags.encoder else None
 
     def features(images: list[bytes]) -> Floats:
         assert encoder is not None
-        return features_of(unedited(images), len(images), predictor.recipe.size_px, encoder.on(device), threads)[:, 0]
+        network = tile_encoder(encoder, settings, device)
+        return features_of(unedited(images), len(images), predictor.recipe.size_px, network, settings.threads)[:, 0]
 
     return features, HeadEnsemble([read_head(store, key, trusted).on(device) for key in model.models], device)

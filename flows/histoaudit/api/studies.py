@@ -84,7 +84,7 @@ def run_study(
         plan_key = put_plan(store, study, models, expectations, share or was_shared(folder))
         trusted = (*settings.trusted_code, *(model.code_sha256 for model in models.values() if model.code_sha256))
         with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
-            session = Session(store, client, monitor or Monitor())
+            session = Session(store, client, monitor or Monitor(), under_audit=True)
             record = launch(session, plan_key, settings.parallel_calls, prefect_server)
     if record.unscored:
         raise hand_over(store, study, record.unscored, folder)

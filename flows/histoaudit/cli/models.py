@@ -1,5 +1,6 @@
 """The commands that keep audited models, and score new slides with them."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,20 @@ def list_() -> None:
 
     lines = [f"{each.name}: {each.audit.verdict.replace('_', ' ')}. {each.scope}" for each in list_models()]
     print("\n".join(lines) or "No model is registered.")
+
+
+@app.command()
+def export(
+    name: Annotated[str, typer.Argument(help="A registered model.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for TorchServe to run in.")] = Path("torchserve"),
+) -> None:
+    """Write a registered model as a TorchServe archive (.mar), beside a configuration that loads it."""
+    from histoaudit.api import export_model
+
+    archive, folder = export_model(name, out), shlex.quote(str(out.absolute()))
+    print(f"Wrote {archive}.")
+    print(f"To serve it: cd {folder} && torchserve --start --ncs --ts-config config.properties")
+    print(f"To score through it: export HISTOAUDIT_TORCHSERVE={folder}")
 
 
 def predict(

@@ -61,6 +61,8 @@ def fan_out_tolerating(step: str, requests: Sequence[Any], tolerate: Tolerate) -
     futures = {}
     for key, request in dict(zip(keys, requests, strict=True)).items():
         request.tenant = session.store.tenant
+        if hasattr(request, "under_audit"):
+            request.under_audit = session.under_audit
         futures[key] = named.submit(request, session.monitor.part(step), tolerate)
     for future in as_completed(list(futures.values())):
         future.result()

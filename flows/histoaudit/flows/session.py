@@ -17,6 +17,7 @@ class Session:
     client: Client
     monitor: Monitor = field(default_factory=Monitor)
     calls: Counter[str] = field(default_factory=Counter)  # "computed" and "reused"
+    under_audit: bool = False  # its models are a study's, not registered ones
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -104,13 +104,17 @@ class Layers:
     def score(self, batch: int) -> NDArray[np.float64]:
         if self.predictor.bags:
             return self._score_alone(self.batches[batch], self.predictor.bags.encoder)
-        request = ScoreTilesRequest(models=self._models, tiles=self._list(self.batches[batch], ["patient", "slide"]))
+        request = ScoreTilesRequest(
+            models=self._models, tiles=self._list(self.batches[batch], ["patient", "slide"]), under_audit=True
+        )
         return get_table(self.run.store, self._call(request).objects["tiles"], "scores")["score"].to_numpy()
 
     def _score_alone(self, numbers: NDArray[np.intp], encoder: str) -> NDArray[np.float64]:
         store, tiles = self.run.store, self.slide.tiles
         if encoder:
-            encoded = self._call(EncodeTilesRequest(encoder=encoder, tiles=self._list(np.arange(len(tiles)))))
+            encoded = self._call(
+                EncodeTilesRequest(encoder=encoder, tiles=self._list(np.arange(len(tiles))), under_audit=True)
+            )
             tiles = get_table(store, encoded.objects["index"], "feature_index")
         request = ScoreBagsRequest(
             heads=self._models, bags=put_bag_list(store, tiles.iloc[numbers].assign(bag=numbers))

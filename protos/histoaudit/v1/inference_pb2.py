@@ -25,45 +25,45 @@ _sym_db = _symbol_database.Default()
 from histoaudit.v1 import common_pb2 as histoaudit_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dhistoaudit/v1/inference.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"B\n\x11ScoreTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"s\n\x12ScoreTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"D\n\x13ScoreRegionsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"u\n\x14ScoreRegionsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xa8\x01\n\x12ScoreMaskedRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12(\n\x04\x66orm\x18\x06 \x01(\x0e\x32\x1a.histoaudit.v1.MaskingForm\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\"t\n\x13ScoreMaskedResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"M\n\x1cScoreWithoutNuisancesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\"~\n\x1dScoreWithoutNuisancesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xa6\x01\n\x12\x45ncodeTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12%\n\x04\x65\x64it\x18\x04 \x01(\x0e\x32\x17.histoaudit.v1.TileEdit\x12\x15\n\rcontrol_draws\x18\x05 \x01(\r\x12\x0c\n\x04seed\x18\x06 \x01(\r\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\"t\n\x13\x45ncodeTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"P\n\x10ScoreBagsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05heads\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61gs\x18\x03 \x01(\t\x12\x0f\n\x07variant\x18\x04 \x01(\t\"r\n\x11ScoreBagsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"k\n\x17ScoreReducedBagsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05heads\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61gs\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\"y\n\x18ScoreReducedBagsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*C\n\x0bMaskingForm\x12\x1c\n\x18MASKING_FORM_UNSPECIFIED\x10\x00\x12\x16\n\x12MASKING_FORM_PAPER\x10\x01*k\n\x08TileEdit\x12\x19\n\x15TILE_EDIT_UNSPECIFIED\x10\x00\x12\x13\n\x0fTILE_EDIT_STAIN\x10\x01\x12\x1b\n\x17TILE_EDIT_GLASS_AND_INK\x10\x02\x12\x12\n\x0eTILE_EDIT_MASK\x10\x03\x32\xa1\x05\n\x10InferenceService\x12S\n\nScoreTiles\x12 .histoaudit.v1.ScoreTilesRequest\x1a!.histoaudit.v1.ScoreTilesResponse0\x01\x12Y\n\x0cScoreRegions\x12\".histoaudit.v1.ScoreRegionsRequest\x1a#.histoaudit.v1.ScoreRegionsResponse0\x01\x12V\n\x0bScoreMasked\x12!.histoaudit.v1.ScoreMaskedRequest\x1a\".histoaudit.v1.ScoreMaskedResponse0\x01\x12t\n\x15ScoreWithoutNuisances\x12+.histoaudit.v1.ScoreWithoutNuisancesRequest\x1a,.histoaudit.v1.ScoreWithoutNuisancesResponse0\x01\x12V\n\x0b\x45ncodeTiles\x12!.histoaudit.v1.EncodeTilesRequest\x1a\".histoaudit.v1.EncodeTilesResponse0\x01\x12P\n\tScoreBags\x12\x1f.histoaudit.v1.ScoreBagsRequest\x1a .histoaudit.v1.ScoreBagsResponse0\x01\x12\x65\n\x10ScoreReducedBags\x12&.histoaudit.v1.ScoreReducedBagsRequest\x1a\'.histoaudit.v1.ScoreReducedBagsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dhistoaudit/v1/inference.proto\x12\rhistoaudit.v1\x1a\x1ahistoaudit/v1/common.proto\"W\n\x11ScoreTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x13\n\x0bunder_audit\x18\x04 \x01(\x08\"s\n\x12ScoreTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"Y\n\x13ScoreRegionsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x13\n\x0bunder_audit\x18\x04 \x01(\x08\"u\n\x14ScoreRegionsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xbd\x01\n\x12ScoreMaskedRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12(\n\x04\x66orm\x18\x06 \x01(\x0e\x32\x1a.histoaudit.v1.MaskingForm\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\x12\x13\n\x0bunder_audit\x18\x08 \x01(\x08\"t\n\x13ScoreMaskedResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"b\n\x1cScoreWithoutNuisancesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12\x13\n\x0bunder_audit\x18\x04 \x01(\x08\"~\n\x1dScoreWithoutNuisancesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"\xbb\x01\n\x12\x45ncodeTilesRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07\x65ncoder\x18\x02 \x01(\t\x12\r\n\x05tiles\x18\x03 \x01(\t\x12%\n\x04\x65\x64it\x18\x04 \x01(\x0e\x32\x17.histoaudit.v1.TileEdit\x12\x15\n\rcontrol_draws\x18\x05 \x01(\r\x12\x0c\n\x04seed\x18\x06 \x01(\r\x12\x14\n\x0cnucleus_type\x18\x07 \x01(\t\x12\x13\n\x0bunder_audit\x18\x08 \x01(\x08\"t\n\x13\x45ncodeTilesResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"P\n\x10ScoreBagsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05heads\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61gs\x18\x03 \x01(\t\x12\x0f\n\x07variant\x18\x04 \x01(\t\"r\n\x11ScoreBagsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent\"k\n\x17ScoreReducedBagsRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05heads\x18\x02 \x03(\t\x12\x0c\n\x04\x62\x61gs\x18\x03 \x01(\t\x12\x15\n\rcontrol_draws\x18\x04 \x01(\r\x12\x0c\n\x04seed\x18\x05 \x01(\r\"y\n\x18ScoreReducedBagsResponse\x12+\n\x08progress\x18\x01 \x01(\x0b\x32\x17.histoaudit.v1.ProgressH\x00\x12\'\n\x06output\x18\x02 \x01(\x0b\x32\x15.histoaudit.v1.OutputH\x00\x42\x07\n\x05\x65vent*C\n\x0bMaskingForm\x12\x1c\n\x18MASKING_FORM_UNSPECIFIED\x10\x00\x12\x16\n\x12MASKING_FORM_PAPER\x10\x01*k\n\x08TileEdit\x12\x19\n\x15TILE_EDIT_UNSPECIFIED\x10\x00\x12\x13\n\x0fTILE_EDIT_STAIN\x10\x01\x12\x1b\n\x17TILE_EDIT_GLASS_AND_INK\x10\x02\x12\x12\n\x0eTILE_EDIT_MASK\x10\x03\x32\xa1\x05\n\x10InferenceService\x12S\n\nScoreTiles\x12 .histoaudit.v1.ScoreTilesRequest\x1a!.histoaudit.v1.ScoreTilesResponse0\x01\x12Y\n\x0cScoreRegions\x12\".histoaudit.v1.ScoreRegionsRequest\x1a#.histoaudit.v1.ScoreRegionsResponse0\x01\x12V\n\x0bScoreMasked\x12!.histoaudit.v1.ScoreMaskedRequest\x1a\".histoaudit.v1.ScoreMaskedResponse0\x01\x12t\n\x15ScoreWithoutNuisances\x12+.histoaudit.v1.ScoreWithoutNuisancesRequest\x1a,.histoaudit.v1.ScoreWithoutNuisancesResponse0\x01\x12V\n\x0b\x45ncodeTiles\x12!.histoaudit.v1.EncodeTilesRequest\x1a\".histoaudit.v1.EncodeTilesResponse0\x01\x12P\n\tScoreBags\x12\x1f.histoaudit.v1.ScoreBagsRequest\x1a .histoaudit.v1.ScoreBagsResponse0\x01\x12\x65\n\x10ScoreReducedBags\x12&.histoaudit.v1.ScoreReducedBagsRequest\x1a\'.histoaudit.v1.ScoreReducedBagsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'histoaudit.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MASKINGFORM']._serialized_start=1663
-  _globals['_MASKINGFORM']._serialized_end=1730
-  _globals['_TILEEDIT']._serialized_start=1732
-  _globals['_TILEEDIT']._serialized_end=1839
+  _globals['_MASKINGFORM']._serialized_start=1768
+  _globals['_MASKINGFORM']._serialized_end=1835
+  _globals['_TILEEDIT']._serialized_start=1837
+  _globals['_TILEEDIT']._serialized_end=1944
   _globals['_SCORETILESREQUEST']._serialized_start=76
-  _globals['_SCORETILESREQUEST']._serialized_end=142
-  _globals['_SCORETILESRESPONSE']._serialized_start=144
-  _globals['_SCORETILESRESPONSE']._serialized_end=259
-  _globals['_SCOREREGIONSREQUEST']._serialized_start=261
-  _globals['_SCOREREGIONSREQUEST']._serialized_end=329
-  _globals['_SCOREREGIONSRESPONSE']._serialized_start=331
-  _globals['_SCOREREGIONSRESPONSE']._serialized_end=448
-  _globals['_SCOREMASKEDREQUEST']._serialized_start=451
-  _globals['_SCOREMASKEDREQUEST']._serialized_end=619
-  _globals['_SCOREMASKEDRESPONSE']._serialized_start=621
-  _globals['_SCOREMASKEDRESPONSE']._serialized_end=737
-  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_start=739
-  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_end=816
-  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_start=818
-  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_end=944
-  _globals['_ENCODETILESREQUEST']._serialized_start=947
-  _globals['_ENCODETILESREQUEST']._serialized_end=1113
-  _globals['_ENCODETILESRESPONSE']._serialized_start=1115
-  _globals['_ENCODETILESRESPONSE']._serialized_end=1231
-  _globals['_SCOREBAGSREQUEST']._serialized_start=1233
-  _globals['_SCOREBAGSREQUEST']._serialized_end=1313
-  _globals['_SCOREBAGSRESPONSE']._serialized_start=1315
-  _globals['_SCOREBAGSRESPONSE']._serialized_end=1429
-  _globals['_SCOREREDUCEDBAGSREQUEST']._serialized_start=1431
-  _globals['_SCOREREDUCEDBAGSREQUEST']._serialized_end=1538
-  _globals['_SCOREREDUCEDBAGSRESPONSE']._serialized_start=1540
-  _globals['_SCOREREDUCEDBAGSRESPONSE']._serialized_end=1661
-  _globals['_INFERENCESERVICE']._serialized_start=1842
-  _globals['_INFERENCESERVICE']._serialized_end=2515
+  _globals['_SCORETILESREQUEST']._serialized_end=163
+  _globals['_SCORETILESRESPONSE']._serialized_start=165
+  _globals['_SCORETILESRESPONSE']._serialized_end=280
+  _globals['_SCOREREGIONSREQUEST']._serialized_start=282
+  _globals['_SCOREREGIONSREQUEST']._serialized_end=371
+  _globals['_SCOREREGIONSRESPONSE']._serialized_start=373
+  _globals['_SCOREREGIONSRESPONSE']._serialized_end=490
+  _globals['_SCOREMASKEDREQUEST']._serialized_start=493
+  _globals['_SCOREMASKEDREQUEST']._serialized_end=682
+  _globals['_SCOREMASKEDRESPONSE']._serialized_start=684
+  _globals['_SCOREMASKEDRESPONSE']._serialized_end=800
+  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_start=802
+  _globals['_SCOREWITHOUTNUISANCESREQUEST']._serialized_end=900
+  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_start=902
+  _globals['_SCOREWITHOUTNUISANCESRESPONSE']._serialized_end=1028
+  _globals['_ENCODETILESREQUEST']._serialized_start=1031
+  _globals['_ENCODETILESREQUEST']._serialized_end=1218
+  _globals['_ENCODETILESRESPONSE']._serialized_start=1220
+  _globals['_ENCODETILESRESPONSE']._serialized_end=1336
+  _globals['_SCOREBAGSREQUEST']._serialized_start=1338
+  _globals['_SCOREBAGSREQUEST']._serialized_end=1418
+  _globals['_SCOREBAGSRESPONSE']._serialized_start=1420
+  _globals['_SCOREBAGSRESPONSE']._serialized_end=1534
+  _globals['_SCOREREDUCEDBAGSREQUEST']._serialized_start=1536
+  _globals['_SCOREREDUCEDBAGSREQUEST']._serialized_end=1643
+  _globals['_SCOREREDUCEDBAGSRESPONSE']._serialized_start=1645
+  _globals['_SCOREREDUCEDBAGSRESPONSE']._serialized_end=1766
+  _globals['_INFERENCESERVICE']._serialized_start=1947
+  _globals['_INFERENCESERVICE']._serialized_end=2620
 # @@protoc_insertion_point(module_scope)

@@ -77,10 +77,15 @@ class ScoreTilesRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    UNDER_AUDIT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
     """Key of a tile list with "slide" and "patient" columns, made by the models' own recipe."""
+    under_audit: _builtins.bool
+    """True for a study's models, which cannot have been exported yet. They run in the service's own process, even
+    where it is set to score through TorchServe.
+    """
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Manifest keys of trained models. With several, a tile's score is their median."""
@@ -91,10 +96,11 @@ class ScoreTilesRequest(_message.Message):
         tenant: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         tiles: _builtins.str = ...,
+        under_audit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles", "under_audit", b"under_audit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -141,10 +147,13 @@ class ScoreRegionsRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    UNDER_AUDIT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
     """Key of a tile list with "region" and "side_level0_px" columns, made by the models' own recipe."""
+    under_audit: _builtins.bool
+    """As in ScoreTilesRequest."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Manifest keys of trained models. With several, a region's score is their median."""
@@ -155,10 +164,11 @@ class ScoreRegionsRequest(_message.Message):
         tenant: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         tiles: _builtins.str = ...,
+        under_audit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles", "under_audit", b"under_audit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -209,6 +219,7 @@ class ScoreMaskedRequest(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     FORM_FIELD_NUMBER: _builtins.int
     NUCLEUS_TYPE_FIELD_NUMBER: _builtins.int
+    UNDER_AUDIT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
@@ -221,6 +232,8 @@ class ScoreMaskedRequest(_message.Message):
     """How the feature is taken away."""
     nucleus_type: _builtins.str
     """One of the tile list's types. Empty means all nuclei. Naming one for untyped nuclei is an error."""
+    under_audit: _builtins.bool
+    """As in ScoreTilesRequest."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Manifest keys of trained models. With several, a tile's score is their median."""
@@ -235,10 +248,11 @@ class ScoreMaskedRequest(_message.Message):
         seed: _builtins.int = ...,
         form: Global___MaskingForm.ValueType = ...,
         nucleus_type: _builtins.str = ...,
+        under_audit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "form", b"form", "models", b"models", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "form", b"form", "models", b"models", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles", "under_audit", b"under_audit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,10 +299,13 @@ class ScoreWithoutNuisancesRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    UNDER_AUDIT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     tiles: _builtins.str
     """Key of a tile list with "donor", "sham_donor", "ink_removed" and "ink_sham" images."""
+    under_audit: _builtins.bool
+    """As in ScoreTilesRequest."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Manifest keys of trained models. With several, a tile's score is their median."""
@@ -299,10 +316,11 @@ class ScoreWithoutNuisancesRequest(_message.Message):
         tenant: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         tiles: _builtins.str = ...,
+        under_audit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "tenant", b"tenant", "tiles", b"tiles", "under_audit", b"under_audit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +371,7 @@ class EncodeTilesRequest(_message.Message):
     CONTROL_DRAWS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     NUCLEUS_TYPE_FIELD_NUMBER: _builtins.int
+    UNDER_AUDIT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     """Owner of every key in this call."""
     encoder: _builtins.str
@@ -367,6 +386,8 @@ class EncodeTilesRequest(_message.Message):
     """For masks: decides the displacements."""
     nucleus_type: _builtins.str
     """For masks: one of the tile list's types. Empty means all nuclei."""
+    under_audit: _builtins.bool
+    """As in ScoreTilesRequest."""
     def __init__(
         self,
         *,
@@ -377,10 +398,11 @@ class EncodeTilesRequest(_message.Message):
         control_draws: _builtins.int = ...,
         seed: _builtins.int = ...,
         nucleus_type: _builtins.str = ...,
+        under_audit: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "edit", b"edit", "encoder", b"encoder", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control_draws", b"control_draws", "edit", b"edit", "encoder", b"encoder", "nucleus_type", b"nucleus_type", "seed", b"seed", "tenant", b"tenant", "tiles", b"tiles", "under_audit", b"under_audit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     revoked_certificates: Annotated[tuple[str, ...], NoDecode] = ()  # serial numbers, in hexadecimal
     health_listen: str | None = None
     metrics_listen: str | None = None
+    torchserve: Path | None = None  # the folder that it runs in
     tiling_address: str | None = None
     training_address: str | None = None
     inference_address: str | None = None

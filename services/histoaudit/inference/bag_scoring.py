@@ -2,24 +2,33 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from histoaudit.core.encoder_card import EncoderCard
 from histoaudit.core.progress import OnProgress, ignore_progress
-from histoaudit.imaging.arrays import Floats
+from histoaudit.imaging.arrays import RGB, Floats
 from histoaudit.imaging.batches import in_order
 from histoaudit.inference.edits import Edit
 from histoaudit.inference.removal import kept_tiles
-from histoaudit.models.encoders import Encoder
 from histoaudit.models.heads import BagScorer
 
 BAG_COLUMNS = ("score", "tile_score", "attention")
 
 
+class TileEncoder(Protocol):
+    card: EncoderCard
+    device: torch.device
+
+    def __call__(self, tiles: RGB) -> Floats:
+        """One row of features for each tile."""
+
+
 def features_of(
-    edit: Edit, tiles: int, size_px: int, encoder: Encoder, threads: int, on_progress: OnProgress = ignore_progress
+    edit: Edit, tiles: int, size_px: int, encoder: TileEncoder, threads: int, on_progress: OnProgress = ignore_progress
 ) -> Floats:
     """By tile, then by edited copy."""
 

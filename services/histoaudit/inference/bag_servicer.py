@@ -15,6 +15,7 @@ from histoaudit.core.nuclei import type_number
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.results import FEATURE_SHARE_COLUMN, PLAIN, REMOVED_COLUMN, masking_arms
 from histoaudit.core.servicer import Servicer
+from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store, digest_of
 from histoaudit.core.tables import put_table
@@ -22,6 +23,7 @@ from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
 from histoaudit.inference import edits
 from histoaudit.inference.bag_scoring import BAG_COLUMNS, HeadEnsemble, features_of
 from histoaudit.inference.limits import require_control_draws, require_models
+from histoaudit.inference.networks import tile_encoder
 from histoaudit.models.device import on_device
 from histoaudit.models.stored_heads import StoredEncoder, read_head
 from histoaudit.v1 import inference_pb2 as pb
@@ -57,6 +59,9 @@ class BagServicer(Servicer):
 
         return self.answer(context, request.tenant, pb.EncodeTilesResponse, work)
 
+    def _settings_for(self, under_audit: bool) -> Settings:
+        return self.settings.model_copy(update={"torchserve": None}) if under_audit else self.settings
+
     def _slide_features(
         self, tiles: TileList, encoder: StoredEncoder, request: pb.EncodeTilesRequest, on_progress: OnProgress
     ) -> str:
@@ -66,7 +71,8 @@ class BagServicer(Servicer):
 
         def compute(device: torch.device) -> Product:
             edit = _edit(tiles, request)
-            features = features_of(edit, len(tiles), tiles.recipe.size_px, encoder.on(device), threads, on_progress)
+            network = tile_encoder(encoder, self._settings_for(request.under_audit), device)
+            features = features_of(edit, len(tiles), tiles.recipe.size_px, network, threads, on_progress)
             return Product(
                 {"features": put_features(store, dict(zip(edit.names, features.swapaxes(0, 1), strict=True)), slide)}
             )

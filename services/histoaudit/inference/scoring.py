@@ -22,8 +22,8 @@ class Ensemble:
     """The median logit of one or more models."""
 
     def __init__(self, scorers: Sequence[TileScorer], size_px: int, threads: int = 2) -> None:
-        self._scorers, self._size_px, self._threads = scorers, size_px, threads
-        self._device = scorers[0].device
+        self.scorers, self._size_px, self._threads = scorers, size_px, threads
+        self._on_gpu = any(each.device.type == "cuda" for each in scorers)
 
     def score(self, tiles: EncodedImages, on_progress: OnProgress = ignore_progress) -> Floats:
         batches = self._batches(len(tiles))
@@ -78,14 +78,16 @@ class Ensemble:
         return np.concatenate(scores)
 
     def _batches(self, count: int, copies: int = 1) -> list[range]:
-        return in_order(count, self._size_px, self._device.type == "cuda", copies)
+        return in_order(count, self._size_px, self._on_gpu, copies)
 
-    @torch.inference_mode()
     def _score(self, pixels: RGB, silenced: Mask | None = None) -> Floats:
-        logits = [
-            each.score(pixels) if silenced is None else _silenced(each, pixels, silenced) for each in self._scorers
-        ]
-        return np.asarray(np.median(torch.stack(logits).cpu().numpy(), axis=0), np.float32)
+        return median_logits(self.scorers, pixels, silenced)
+
+
+@torch.inference_mode()
+def median_logits(scorers: Sequence[TileScorer], pixels: RGB, silenced: Mask | None = None) -> Floats:
+    logits = [each.score(pixels) if silenced is None else _silenced(each, pixels, silenced) for each in scorers]
+    return np.asarray(np.median(torch.stack(logits).cpu().numpy(), axis=0), np.float32)
 
 
 def _silenced(scorer: TileScorer, pixels: RGB, masks: Mask) -> torch.Tensor:

@@ -19,6 +19,7 @@ from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
 from histoaudit.inference.bag_servicer import BagServicer
 from histoaudit.inference.edits import filled_in, restained, without_glass_and_ink
 from histoaudit.inference.limits import require_control_draws, require_models
+from histoaudit.inference.networks import tile_ensemble
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.checkpoints import read_model
 from histoaudit.models.closed import ClosedScorer
@@ -31,6 +32,8 @@ SCORING = Stage("scoring", version=1)
 REGION_SCORING = Stage("region_scoring", version=1)
 MASKED_SCORING = Stage("masked_scoring", version=1)
 NUISANCE_SCORING = Stage("nuisance_scoring", version=1)
+
+TilesRequest = pb.ScoreTilesRequest | pb.ScoreRegionsRequest | pb.ScoreMaskedRequest | pb.ScoreWithoutNuisancesRequest
 
 
 class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
@@ -48,7 +51,7 @@ class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
                 tables = {"tiles": scores, "slides": slide_scores(scores), "patients": patient_scores(scores)}
                 return Product({name: put_table(store, table, "scores") for name, table in tables.items()})
 
-            return self._run(store, SCORING, request.models, request.tiles, ["patient", "slide"], {}, compute)
+            return self._run(store, SCORING, request, ["patient", "slide"], {}, compute)
 
         return self.answer(context, request.tenant, pb.ScoreTilesResponse, work)
 
@@ -65,7 +68,7 @@ class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
                 return Product({"scores": put_table(store, scores, "scores")})
 
             needs = ["region", "side_level0_px"]
-            return self._run(store, REGION_SCORING, request.models, request.tiles, needs, {}, compute)
+            return self._run(store, REGION_SCORING, request, needs, {}, compute)
 
         return self.answer(context, request.tenant, pb.ScoreRegionsResponse, work)
 
@@ -96,7 +99,7 @@ class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
                 "form": request.form,
                 "type": request.nucleus_type,
             }
-            return self._run(store, MASKED_SCORING, request.models, request.tiles, [], parameters, compute)
+            return self._run(store, MASKED_SCORING, request, [], parameters, compute)
 
         return self.answer(context, request.tenant, pb.ScoreMaskedResponse, work)
 
@@ -111,7 +114,7 @@ class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
                     {"scores": put_table(store, ensemble.score_edited(edit, len(tiles), on_progress), "scores")}
                 )
 
-            return self._run(store, NUISANCE_SCORING, request.models, request.tiles, [], {}, compute)
+            return self._run(store, NUISANCE_SCORING, request, [], {}, compute)
 
         return self.answer(context, request.tenant, pb.ScoreWithoutNuisancesResponse, work)
 
@@ -119,25 +122,24 @@ class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
         self,
         store: Store,
         stage: Stage,
-        model_keys: Sequence[str],
-        tiles_key: str,
+        request: TilesRequest,
         needs: Sequence[str],
         parameters: dict[str, Any],
         compute: Callable[[Ensemble, TileList], Product],
     ) -> Outcome:
-        require_models(model_keys)
-        models = [read_model(store, key, self.settings.trusted_code) for key in model_keys]
+        require_models(request.models)
+        models = [read_model(store, key, self.settings.trusted_code) for key in request.models]
 
         def with_ensemble(device: torch.device) -> Product:
-            tiles = TileList.read(store, tiles_key, needs)
+            tiles = TileList.read(store, request.tiles, needs)
             for model in models:
                 model.require_tiles(tiles.recipe)
-            scorers = [model.scorer(device) for model in models]
-            product = compute(Ensemble(scorers, tiles.recipe.size_px, self.settings.threads), tiles)
-            waiting = [each for each in scorers if isinstance(each, ClosedScorer) and each.unscored]
+            ensemble = tile_ensemble(models, tiles.recipe.size_px, self._settings_for(request.under_audit), device)
+            product = compute(ensemble, tiles)
+            waiting = [each for each in ensemble.scorers if isinstance(each, ClosedScorer) and each.unscored]
             return Product({**product.objects, **_put_unscored(store, waiting[0])}) if waiting else product
 
-        inputs = {"tiles": tiles_key, **{f"model_{i}": model.identity for i, model in enumerate(models)}}
+        inputs = {"tiles": request.tiles, **{f"model_{i}": model.identity for i, model in enumerate(models)}}
         return stage.run_once(
             store, inputs, parameters, lambda: on_device(self.settings.device, self.settings.threads, with_ensemble)
         )
