@@ -34,6 +34,7 @@ from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import put_tile_list
 from histoaudit.imaging.codec import encode
 from histoaudit.inference.networks import tile_ensemble
+from histoaudit.inference.servicer import InferenceServicer
 from histoaudit.inference.torchserve import client as torchserve_client
 from histoaudit.inference.torchserve.client import TorchServe
 from histoaudit.inference.torchserve.folder import CONFIGURATION, read_addresses, read_keys, write_configuration
@@ -65,6 +66,13 @@ def on_free_ports(folder):
     (folder / "config.properties").write_text(f"{text}token_expiration_min={KEY_LIFE_S / 60}\n")
 
 
+def is_ready(folder):
+    with suppress(UnavailableError):
+        InferenceServicer(Settings(torchserve=folder)).check_ready()
+        return True
+    return False
+
+
 @contextmanager
 def torchserve(folder, *options):
     """Started as the manual says, and killed with its workers, as a crash would."""
@@ -76,7 +84,7 @@ def torchserve(folder, *options):
             [*command, "--foreground", *options], cwd=folder, env=env, stdout=output, stderr=output
         )
     try:
-        wait_for(TorchServe(folder).is_ready, process, log)
+        wait_for(lambda: is_ready(folder), process, log)
         yield
     finally:
         family = [*psutil.Process(process.pid).children(recursive=True), process]
@@ -213,7 +221,7 @@ def test_scoring_fails_while_it_is_down_and_recovers_after_a_restart(lab, servic
     with pytest.raises(UnavailableError) as down:
         service("folds")
     assert down.value.reason == "torchserve_unavailable"
-    assert not TorchServe(folder).is_ready()
+    assert not is_ready(folder)
 
     folds, head, other = (lab.archives[name] for name in ("folds", "head", "other"))
     for name in (head.name, "copy.mar"):

@@ -96,7 +96,7 @@ def _kind_of(error: HistoauditError) -> type[HistoauditError]:
 
 
 def _is_about_the_request(error: HistoauditError) -> bool:
-    is_a_setting = error.reason in ("bad_store", "no_store", "no_gpu", "bad_tls")
+    is_a_setting = error.reason in ("bad_store", "no_store", "no_gpu", "bad_tls", "bad_torchserve")
     return isinstance(error, InputError | BusyError | errors.CallCancelledError) and not is_a_setting
 
 

@@ -19,11 +19,11 @@ from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
 from histoaudit.inference.bag_servicer import BagServicer
 from histoaudit.inference.edits import filled_in, restained, without_glass_and_ink
 from histoaudit.inference.limits import require_control_draws, require_models
-from histoaudit.inference.networks import tile_ensemble
+from histoaudit.inference.networks import tile_ensemble, torchserve_in
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.checkpoints import read_model
 from histoaudit.models.closed import ClosedScorer
-from histoaudit.models.device import on_device
+from histoaudit.models.device import find_device, on_device
 from histoaudit.study.aggregation import patient_scores, slide_scores
 from histoaudit.v1 import inference_pb2 as pb
 from histoaudit.v1 import inference_pb2_grpc as rpc
@@ -39,6 +39,12 @@ TilesRequest = pb.ScoreTilesRequest | pb.ScoreRegionsRequest | pb.ScoreMaskedReq
 class InferenceServicer(BagServicer, rpc.InferenceServiceServicer):
     def register(self, server: grpc.Server) -> None:
         rpc.add_InferenceServiceServicer_to_server(self, server)
+
+    def check_ready(self) -> None:
+        super().check_ready()
+        find_device(self.settings.device)
+        if self.settings.torchserve:
+            torchserve_in(self.settings.torchserve).check_ready()
 
     def ScoreTiles(
         self, request: pb.ScoreTilesRequest, context: grpc.ServicerContext

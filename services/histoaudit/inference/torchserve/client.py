@@ -18,8 +18,9 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from histoaudit.core.client import CHANNEL_OPTIONS
-from histoaudit.core.errors import HistoauditError, InputError, UnavailableError
+from histoaudit.core.calls import current_call
+from histoaudit.core.client import open_channel
+from histoaudit.core.errors import HistoauditError, InputError, RefusedError, UnavailableError
 from histoaudit.imaging.arrays import Floats
 from histoaudit.inference.torchserve.contract import TENSORS_INPUT, VERSION, Reply
 from histoaudit.inference.torchserve.folder import read_addresses, read_keys
@@ -27,7 +28,7 @@ from histoaudit.inference.torchserve.folder import read_addresses, read_keys
 SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService"
 PATIENCE_S = 5  # outlasts a channel's longest wait before it connects again
 RETRY_AFTER_S = 0.2
-SCORING_TIMEOUT_S, CONTROL_TIMEOUT_S = 900, 3
+SCORING_TIMEOUT_S, CONTROL_TIMEOUT_S = 900, 10
 
 # TorchServe ships no Python stubs. These are the fields that we send; each answer's first field is all that we read.
 _REQUEST_FILE = """
@@ -51,32 +52,36 @@ _Request: Callable[..., Message] = message_factory.GetMessageClass(_pool.FindMes
 class TorchServe:
     def __init__(self, folder: Path) -> None:
         self._folder, self._addresses = folder, read_addresses(folder)
-        self._channel = grpc.insecure_channel(self._addresses.inference, CHANNEL_OPTIONS)
+        self._channel = open_channel(self._addresses.inference)
 
-    def is_ready(self) -> bool:
-        """Whether it takes our key, and each of its models has a worker."""
-        try:
-            return bool(json.loads(self._call("Ping", Empty(), CONTROL_TIMEOUT_S))["status"] == "Healthy")
-        except HistoauditError:
-            return False
+    def check_ready(self) -> None:
+        """Raises unless it takes our key, and each of its models has a worker."""
+        if json.loads(self._call("Ping", Empty(), CONTROL_TIMEOUT_S))["status"] != "Healthy":
+            raise UnavailableError("TorchServe has a model with no worker. Read its log.", "torchserve_unavailable")
 
     def outputs(self, served_name: str, tensors: Mapping[str, NDArray[Any]]) -> Floats:
         data = safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
         request = _Request(model_name=served_name, inputs=[{"name": TENSORS_INPUT, "data": data}])
-        give_up_at = time.monotonic() + PATIENCE_S
+        give_up_at = None
         while True:
             try:
                 return _checked(self._call("Predictions", request, SCORING_TIMEOUT_S), served_name)
             except UnavailableError:
+                give_up_at = give_up_at or time.monotonic() + PATIENCE_S
                 if time.monotonic() > give_up_at:
                     raise
-                time.sleep(RETRY_AFTER_S)
+                current_call().sleep(RETRY_AFTER_S)
 
     def _call(self, method: str, request: Message, timeout_s: float, may_renew: bool = True) -> bytes:
         keys = read_keys(self._folder)
         send = self._channel.unary_unary(f"{SERVICE}/{method}", type(request).SerializeToString, BytesValue.FromString)
+        answer = send.future(request, timeout_s, (("authorization", f"Bearer {keys.inference}"),))
         try:
-            return bytes(send(request, timeout_s, (("authorization", f"Bearer {keys.inference}"),)).value)
+            with current_call().on_end(answer.cancel):
+                return bytes(answer.result().value)
+        except grpc.FutureCancelledError:
+            current_call().raise_if_ended()
+            raise
         except grpc.RpcError as error:
             if error.code() is not grpc.StatusCode.PERMISSION_DENIED or not may_renew:
                 raise _as_error(error) from None
@@ -116,7 +121,7 @@ def _checked(answer: bytes, served_name: str) -> Floats:
 def _as_error(error: grpc.RpcError) -> HistoauditError:
     code, details = error.code(), error.details() or ""
     if "Model not found" in details:
-        return InputError(
+        return RefusedError(
             "TorchServe does not serve this model. Export it with 'histoaudit models export', and restart TorchServe.",
             "model_not_served",
         )

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from histoaudit.core.addresses import is_local
 from histoaudit.core.errors import InputError, UnavailableError
 from histoaudit.core.files import write_atomically
 
 CONFIGURATION_FILE, KEY_FILE, MODELS_FOLDER = "config.properties", "key_file.json", "models"
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost")
 CONFIGURATION = {
     "model_store": MODELS_FOLDER,
     "load_models": "all",
@@ -61,12 +61,11 @@ def read_addresses(folder: Path) -> Addresses:
     except KeyError as key:
         raise InputError(f"{path}: does not state {key}. Add it.", "bad_torchserve") from None
     for address in (inference, management):
-        host, _, port = address.rpartition(":")
-        if host not in LOOPBACK_HOSTS or not port.isdecimal():
+        if not is_local(address):
             raise InputError(
-                f"{path}: {address} is not a plain port of 127.0.0.1. Tiles and keys travel to TorchServe "
+                f"{path}: {address} is not a plain loopback port. Tiles and keys travel to TorchServe "
                 "unencrypted, so it must listen on this machine only.",
-                "not_loopback",
+                "bad_torchserve",
             )
     return Addresses(inference, management)
 
