@@ -1,18 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-TOOLS := .tools/bin/minio
+TOOLS := .tools/bin/grpcurl
 SEGMENTER := out/consep.safetensors
-SITE_PACKAGES = $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
+SITE_PACKAGES = $$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')
 # googleapis-common-protos ships operations.proto under another name.
 PROTO_PATHS = -Iprotos -I$(SITE_PACKAGES) \
 	-Igoogle/longrunning/operations.proto=$(SITE_PACKAGES)/google/longrunning/operations_proto.proto
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc $(PROTO_PATHS) protos/histoaudit/v1/*.proto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
+DESCRIBE = $(abspath $(BIN))/python -m grpc_tools.protoc $(PROTO_PATHS) protos/histoaudit/v1/*.proto \
+	--include_imports --include_source_info --descriptor_set_out=$(1)
+BUF_OPTIONS = --config protos/buf.yaml --path histoaudit
+RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null | head -1)
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -37,11 +41,22 @@ test-slow: install
 fuzz: install
 	FUZZ_ROUNDS=10000 FUZZ_SEED=$${FUZZ_SEED:-1} $(BIN)/pytest tests/study/test_hostile_files.py -k damaged
 
-lint: check-stubs
+lint: check-stubs lint-protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# buf reads descriptor sets, since the imported protos lie in Python packages. The released ones are the newest tag's.
+lint-protos: install tools
+	@if ! command -v buf >/dev/null; then echo "buf is missing, so the protos were not checked."; test "$$CI" != true; exit; fi; \
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(call DESCRIBE,$$work/new.binpb); \
+	buf lint $$work/new.binpb $(BUF_OPTIONS); \
+	if [ -z "$(RELEASE)" ]; then echo "No release is tagged, so no change to the protos can break one."; exit; fi; \
+	git archive --output $$work/released.tar $(RELEASE) protos; \
+	(cd $$work && tar -xf released.tar && $(call DESCRIBE,released.binpb)); \
+	buf breaking $$work/new.binpb --against $$work/released.binpb $(BUF_OPTIONS)
 
 stubs: install
 	$(call PROTOC,protos)
@@ -51,13 +66,13 @@ check-stubs: install
 	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$fresh/histoaudit protos/histoaudit \
 	|| { echo "The gRPC stubs are stale: run 'make stubs'."; exit 1; }
 
-# The MinIO server and buf are not on PyPI. Without micromamba, the tests that need them skip.
+# The MinIO server, buf and grpcurl are not on PyPI. Without micromamba, the tests that need them skip.
 tools: $(TOOLS)
 
 $(TOOLS):
 	@if command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server buf; \
-	else echo "micromamba is missing, so MinIO and buf were not installed."; fi
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server buf grpcurl; \
+	else echo "micromamba is missing, so MinIO, buf and grpcurl were not installed."; fi
 
 nuclei: $(SEGMENTER)
 	$(BIN)/python -m benchmarks.nuclei_accuracy $(SEGMENTER)
