@@ -12,6 +12,7 @@ pytest_plugins = [
     "tests.support.tissue_study",
     "tests.support.nuclei",
     "tests.support.given_models",
+    "tests.support.gateway",
 ]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the ONNX exporter loads the runtime before histoaudit can say so

@@ -9,14 +9,13 @@ import pandas as pd
 from histoaudit.api.batches import PathLike, each_file, require_distinct_stems
 from histoaudit.api.registry import open_registry
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import atomic_write, make_output_folder, require_file, write_atomically
+from histoaudit.core.files import make_output_folder, require_file, write_atomically
 from histoaudit.core.places import Address, stem_of
 from histoaudit.core.predictions import Prediction, ScoredSlide
 from histoaudit.core.progress import Monitor, OnProgress
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.settings import load_settings
 from histoaudit.core.store import encode_json
-from histoaudit.core.tables import encode_table
 from histoaudit.study.spreadsheets import to_csv
 
 TABLE_FILE = "predictions.csv"
@@ -88,13 +87,8 @@ def _outlines_by_stem(
 
 
 def _write(scored: ScoredSlide, stem: Path) -> None:
-    from histoaudit.report.heatmaps import heatmap_geojson, heatmap_png
+    from histoaudit.api.scored_slides import regional_files
 
-    def named(ending: str) -> Path:
-        return stem.with_name(f"{stem.name}.{ending}")
-
-    write_atomically(named("parquet"), encode_table(scored.tiles, "scores", side_level0_px=scored.side_level0_px))
-    write_atomically(named("heatmap.png"), heatmap_png(scored))
-    with atomic_write(named("geojson")) as file:
-        file.writelines(heatmap_geojson(scored))
-    write_atomically(named("json"), encode_json(scored.prediction, indent=2))
+    files = zip(("heatmap.png", "geojson", "parquet"), regional_files(scored), strict=True)
+    for ending, data in (*files, ("json", encode_json(scored.prediction, indent=2))):
+        write_atomically(stem.with_name(f"{stem.name}.{ending}"), data)

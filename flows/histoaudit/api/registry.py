@@ -1,6 +1,7 @@
 """Keeps an audited model under a name, with its audit."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from histoaudit.api.batches import PathLike
 from histoaudit.api.viewing import audits_named, open_run
@@ -11,6 +12,9 @@ from histoaudit.core.settings import load_settings
 from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store
 from histoaudit.study.text import listed
+
+if TYPE_CHECKING:
+    from histoaudit.viewer.finished_run import FinishedRun
 
 
 def open_registry() -> Registry:
@@ -41,7 +45,18 @@ def register_model(
     if is_closed or run.result.planted:
         what = "is a closed product, which cannot be run here" if is_closed else "was trained on a planted shortcut"
         raise InputError(f"{folder}: '{audit.model}' {what}. Register another model.", "not_registrable")
-    record = RegisteredModel(
+    record = record_of(run, number, name)
+    encoder = record.predictor.bags.encoder if record.predictor.bags else ""
+    for key in filter(None, (*record.models, encoder)):
+        for each in (*run.store.get_json(key, Manifest).objects.values(), key):
+            run.store.copy_to(registry.store, each)
+    registry.put(record, replace)
+    return record
+
+
+def record_of(run: "FinishedRun", number: int, name: str) -> RegisteredModel:
+    audit = run.result.audits[number]
+    return RegisteredModel(
         name=name,
         audit=audit,
         predictor=run.result.predictors[number],
@@ -50,13 +65,3 @@ def register_model(
         plan_sha256=run.result.plan_sha256,
         synthetic=run.result.synthetic,
     )
-    if not replace and registry.find(name) not in (None, record):
-        raise InputError(
-            f"Another model or audit is registered as '{name}'. Choose another name, or --replace it.", "name_taken"
-        )
-    encoder = record.predictor.bags.encoder if record.predictor.bags else ""
-    for key in filter(None, (*record.models, encoder)):
-        for each in (*run.store.get_json(key, Manifest).objects.values(), key):
-            run.store.copy_to(registry.store, each)
-    registry.put(record)
-    return record

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from histoaudit.core.addresses import require_protected
+from histoaudit.core.addresses import is_socket, require_protected
 from histoaudit.core.client import Client
 from histoaudit.core.server import serving
 from histoaudit.core.settings import SERVICES, ServiceName, Settings
@@ -25,14 +25,26 @@ def serve(
     return serving({name: servicer(settings) for name, servicer in classes.items()}, listen, grace_s)
 
 
+def serve_gateway(listen: str, settings: Settings, grace_s: float = 0) -> AbstractContextManager[str]:
+    from histoaudit.gateway.servicer import GatewayServicer
+
+    require_protected(listen, settings.tls_dir)
+    return serving({"gateway": GatewayServicer(settings, owner_only=is_socket(listen))}, listen, grace_s)
+
+
+@contextmanager
+def private_socket() -> Iterator[str]:
+    parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER_CHARACTERS else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent) as folder:
+        yield f"unix:{folder}/grpc"
+
+
 @contextmanager
 def connect(settings: Settings) -> Iterator[Client]:
     """A client of all six services. Those without an address run here, behind a private Unix socket."""
     addresses = settings.addresses()
     with ExitStack() as stack:
         if embedded := [name for name in SERVICES if name not in addresses]:
-            parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER_CHARACTERS else "/tmp"
-            private_folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent))
-            address = stack.enter_context(serve(embedded, f"unix:{private_folder}/grpc", settings))
+            address = stack.enter_context(serve(embedded, stack.enter_context(private_socket()), settings))
             addresses |= dict.fromkeys(embedded, address)
         yield stack.enter_context(Client(addresses, settings.tls_dir))

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from histoaudit.core.errors import InputError, SlideError, said_of
+from histoaudit.api.scored_slides import beyond_scope, no_tiles, pooled, read_features
+from histoaudit.core.errors import said_of
 from histoaudit.core.places import Address
 from histoaudit.core.predictions import ScoredSlide
 from histoaudit.core.progress import OnProgress
@@ -25,9 +26,6 @@ from histoaudit.inference.networks import tile_encoder, tile_ensemble
 from histoaudit.models.checkpoints import read_model
 from histoaudit.models.device import on_device
 from histoaudit.models.stored_heads import StoredEncoder, read_head
-from histoaudit.study.aggregation import slide_scores
-from histoaudit.study.annotations import read_outlines
-from histoaudit.study.outlines import tile_boxes
 from histoaudit.tiling.cutting import Cutter, Tile
 from histoaudit.tiling.export import inside_outlines, opened_on_grid
 
@@ -73,8 +71,7 @@ class SlideScorer:
             tiles = kept()
             parts = [self._outputs(part) for part in iter(lambda: list(itertools.islice(tiles, TILES_AT_A_TIME)), [])]
             if not parts:
-                where = f" inside outlines of {predictor.within}" * bool(annotation)
-                raise SlideError(f"has no usable tile{where}. Check that it shows H&E tissue there.", "no_tiles")
+                raise no_tiles(predictor, annotation)
         corners, outputs = (np.concatenate(each) for each in zip(*parts, strict=True))
         thumbnail = encode(cutter.thumbnail, "jpeg")
         return ScoredSlide(
@@ -84,21 +81,11 @@ class SlideScorer:
             shape,
             thumbnail,
             slide.origin_px,
-            self._beyond_scope(annotation),
+            beyond_scope(self._model.predictor, annotation),
         )
 
     def _score_file(self, path: Path, slide_mpp: float | None, annotation: Path | None) -> ScoredSlide:
-        from histoaudit.study.feature_files import read_feature_file
-
-        bags = self._model.predictor.bags
-        assert bags is not None
-        read, within = read_feature_file(path, slide_mpp, bags.tile_level0_px), str(self._model.predictor.within)
-        if read.kind != bags.files:
-            raise InputError(f"{path}: holds {read.kind}, but the model takes {bags.files}.", "wrong_features")
-        boxes = tile_boxes(read.corners_level0[:, 0], read.corners_level0[:, 1], read.side_level0_px)
-        wanted = read_outlines(annotation).holds(within, boxes) if annotation else np.ones(len(boxes), bool)
-        if not wanted.any():
-            raise InputError(f"{path}: has no tile inside outlines of {within}. Check {annotation}.", "no_tiles")
+        read, wanted = read_features(self._model.predictor, path, slide_mpp, annotation)
         scores = self._scores(read.corners_level0[wanted], read.features[wanted].astype(np.float32))
         return ScoredSlide(
             self._model,
@@ -106,12 +93,8 @@ class SlideScorer:
             read.side_level0_px,
             read.grid_shape,
             read.tile_map(),
-            beyond_scope=self._beyond_scope(annotation),
+            beyond_scope=beyond_scope(self._model.predictor, annotation),
         )
-
-    def _beyond_scope(self, annotation: Path | None) -> str:
-        is_beyond = bool(self._model.predictor.within and not annotation)
-        return "This score is of all tissue, which the audit does not cover." * is_beyond
 
     def _outputs(self, tiles: list[Tile]) -> tuple[np.ndarray, Floats]:
         """Their corners, and their scores or features."""
@@ -121,15 +104,12 @@ class SlideScorer:
 
     def _scores(self, corners: np.ndarray, outputs: Floats) -> tuple[pd.DataFrame, float]:
         """Each tile's, and the slide's."""
-        predictor, heads, table = self._model.predictor, self._heads, pd.DataFrame(corners, columns=["x", "y"])
-        if heads:
-            sizes = np.array([len(table)]) if predictor.scores_bags else np.ones(len(table), np.intp)
-            scores = on_device(self._settings.device, self._settings.threads, lambda _: heads.score(outputs, sizes))
-            of_bag, outputs, attention = scores.T
-            if predictor.scores_bags:
-                return table.assign(score=outputs.astype(float), attention=attention.astype(float)), float(of_bag[0])
-        table = table.assign(score=outputs.astype(float))
-        return table, slide_scores(table.assign(patient="", slide=""), how=predictor.aggregate)["score"].item()
+        predictor, heads, settings = self._model.predictor, self._heads, self._settings
+        if heads is None:
+            return pooled(predictor, corners, outputs)
+        sizes = np.array([len(corners)]) if predictor.scores_bags else np.ones(len(corners), np.intp)
+        scores = on_device(settings.device, settings.threads, lambda _: heads.score(outputs, sizes))
+        return pooled(predictor, corners, scores)
 
 
 def _loaded(

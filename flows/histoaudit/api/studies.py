@@ -69,20 +69,13 @@ def run_study(
     make_output_folder(folder)
     with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
         from histoaudit.api.closed_products import hand_over
-        from histoaudit.api.expectations import stage_expectations
         from histoaudit.api.services import connect
-        from histoaudit.api.weights import stage_model
         from histoaudit.flows.launch import launch
         from histoaudit.flows.outputs import AUDIT_FILE
-        from histoaudit.flows.plan import put_plan
         from histoaudit.flows.session import Session
 
-        expectations = stage_expectations(store, study)
-        models = {model.name: stage_model(store, study, model, settings) for model in study.spec.models}
-        of_models = dict.fromkeys(digest for model in models.values() for digest in model.inputs)
-        study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations), *of_models))
-        plan_key = put_plan(store, study, models, expectations, share or was_shared(folder))
-        trusted = (*settings.trusted_code, *(model.code_sha256 for model in models.values() if model.code_sha256))
+        plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
+        trusted = (*settings.trusted_code, *own_code)
         with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
             session = Session(store, client, monitor or Monitor(), under_audit=True)
             record = launch(session, plan_key, settings.parallel_calls, prefect_server)
@@ -91,6 +84,20 @@ def run_study(
     _write_results(store, folder, record.files)
     result = store.get_json(record.files[AUDIT_FILE], StudyResult)
     return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
+
+
+def stage_study(store: Store, study: "Study", settings: Settings, share: bool) -> tuple[str, list[str]]:
+    """Puts all that the flow needs in the store. Returns the plan's key, and the digests of models that are code."""
+    from histoaudit.api.expectations import stage_expectations
+    from histoaudit.api.weights import stage_model
+    from histoaudit.flows.plan import put_plan
+
+    expectations = stage_expectations(store, study)
+    models = {model.name: stage_model(store, study, model, settings) for model in study.spec.models}
+    of_models = dict.fromkeys(digest for model in models.values() for digest in model.inputs)
+    study = replace(study, inputs=(*study.inputs, *_feature_digests(store, study, expectations), *of_models))
+    own_code = [model.code_sha256 for model in models.values() if model.code_sha256]
+    return put_plan(store, study, models, expectations, share), own_code
 
 
 def _feature_digests(store: Store, study: "Study", expectations: Mapping[str, Expectation]) -> Iterator[InputDigest]:

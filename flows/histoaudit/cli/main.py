@@ -13,11 +13,9 @@ from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, Share, enforce
 from histoaudit.cli.regions import regions
 from histoaudit.cli.scores import scores
+from histoaudit.cli.serving import serve
 from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
-
-DEFAULT_SERVE_STORE = "histoaudit-store"
-DRAIN_S = 20
 
 app = typer.Typer(
     help="Tells whether a pathology model uses real biology or a shortcut.",
@@ -151,30 +149,7 @@ def tile(
     print_tiled(tiled)
 
 
-@app.command()
-def serve(
-    service: Annotated[
-        Literal["tiling", "training", "inference", "attribution", "segmentation", "statistics", "all"],
-        typer.Argument(),
-    ],
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="A loopback address, or unix:PATH.")
-    ] = "127.0.0.1:50051",
-) -> None:
-    """Run one gRPC service, or all six, until it is stopped."""
-    import threading
-
-    from histoaudit.api import services
-    from histoaudit.core.settings import SERVICES, load_settings
-
-    settings = load_settings()
-    settings = settings.model_copy(update={"store": settings.store or DEFAULT_SERVE_STORE})
-    stop = threading.Event()
-    with services.serve(SERVICES if service == "all" else [service], listen, settings, DRAIN_S) as address:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
-        print(f"Serving {service} on {address} with the store {settings.store}", flush=True)
-        stop.wait()
+app.command()(serve)
 
 
 def main() -> None:

@@ -24,13 +24,13 @@ def audit_flow(plan_key: str) -> str:
     """Run the stored plan, and return the key of the run's record."""
     session = current_session()
     try:
-        return discreetly(session.store, lambda: _audit(plan_key))
+        return discreetly(session.store, lambda: audit_plan(plan_key))
     except BaseException:
         session.client.close()  # or Prefect would wait for every call that is under way
         raise
 
 
-def _audit(plan_key: str) -> str:
+def audit_plan(plan_key: str) -> str:
     store = current_session().store
     plan = store.get_json(plan_key, Plan)
     study, spec = study_of(store, plan), plan.spec

@@ -1,7 +1,6 @@
 """Runs the flow in this process, against the user's Prefect server or a temporary one."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,11 +16,11 @@ from histoaudit.core.errors import UnavailableError
 from histoaudit.flows.audit_flow import audit_flow
 from histoaudit.flows.failures import StoredFailure
 from histoaudit.flows.outputs import RunRecord
-from histoaudit.flows.prefect_server import TemporaryServer
+from histoaudit.flows.prefect_server import PrivateServer, bypass_proxy
 from histoaudit.flows.session import Session
 
 
-def launch(session: Session, plan_key: str, parallel_calls: int, server: TemporaryServer | None) -> RunRecord:
+def launch(session: Session, plan_key: str, parallel_calls: int, server: PrivateServer | None) -> RunRecord:
     runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
     with _without_console_logs(), connected(server), session.active():
         try:
@@ -32,14 +31,11 @@ def launch(session: Session, plan_key: str, parallel_calls: int, server: Tempora
 
 
 @contextmanager
-def connected(server: TemporaryServer | None) -> Iterator[None]:
+def connected(server: PrivateServer | None) -> Iterator[None]:
     updates: dict[Any, Any] = {}
     if server:
         server.wait_until_ready()
-        # Prefect's client would send the run, and the server's password, to a lab's proxy.
-        bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        if bypassed != "*" and "127.0.0.1" not in bypassed:
-            os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{bypassed},127.0.0.1".lstrip(",")))
+        bypass_proxy()
         updates = {
             prefect_settings.PREFECT_API_URL: server.api_url,
             prefect_settings.PREFECT_API_AUTH_STRING: server.auth_string,

@@ -1,4 +1,4 @@
-"""A temporary Prefect server for one run: on loopback, behind a password, and gone when its parent is.
+"""A Prefect server of our own: on loopback, behind a password, and gone when its parent is.
 
 Prefect's own temporary server has no password, outlives a killed parent, and starts only at the first flow call.
 This one starts while the rest of the program is still importing.
@@ -23,10 +23,11 @@ START_TIMEOUT_S = 180
 
 
 @dataclass(frozen=True)
-class TemporaryServer:
+class PrivateServer:
     api_url: str
     auth_string: str
     log: Path
+    process: "subprocess.Popen[bytes]"
 
     def wait_until_ready(self) -> None:
         # The socket already listens, so this request simply waits for the server to accept it.
@@ -35,46 +36,67 @@ class TemporaryServer:
             without_proxy.open(f"{self.api_url}/health", timeout=START_TIMEOUT_S).close()
         except OSError as error:
             raise UnavailableError(
-                f"Prefect's temporary server did not start ({error}):\n{self.log.read_text()[-2000:]}",
+                f"The Prefect server did not start ({error}):\n{self.log.read_text()[-2000:]}",
                 "prefect_unavailable",
             ) from None
 
 
 @contextmanager
-def temporary_server() -> Iterator[TemporaryServer]:
-    auth_string = f"histoaudit:{secrets.token_urlsafe()}"
-    with tempfile.TemporaryDirectory(prefix="histoaudit-prefect-", ignore_cleanup_errors=True) as home:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
-            "PREFECT_HOME": home,
-            "PREFECT_SERVER_API_AUTH_STRING": auth_string,
-            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        }
-        log = Path(home, "server.log")
-        with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as output:
-            port = listener.getsockname()[1]
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(listener.fileno())],
-                pass_fds=[listener.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                cwd=home,
-                start_new_session=True,  # Ctrl-C must leave it up while the flow records how it ended
-            )
-        with process:
-            try:
-                yield TemporaryServer(f"http://127.0.0.1:{port}/api", auth_string, log)
-            finally:
-                process.kill()
+def temporary_server() -> Iterator[PrivateServer]:
+    with (
+        tempfile.TemporaryDirectory(prefix="histoaudit-prefect-", ignore_cleanup_errors=True) as home,
+        private_server(Path(home)) as server,
+    ):
+        yield server
 
 
-def _serve(listener_fd: int) -> None:
-    def end_with_parent() -> None:
+@contextmanager
+def private_server(home: Path) -> Iterator[PrivateServer]:
+    """Its database stays in `home`. Its port and password are new each time."""
+    auth_string, log = f"histoaudit:{secrets.token_urlsafe()}", home / "server.log"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_API_AUTH_STRING": auth_string,
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    }
+    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as output:
+        port = listener.getsockname()[1]
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            cwd=home,
+            start_new_session=True,  # Ctrl-C must leave it up while the flow records how it ended
+        )
+    with process:
+        try:
+            yield PrivateServer(f"http://127.0.0.1:{port}/api", auth_string, log, process)
+        finally:
+            process.kill()
+
+
+def bypass_proxy() -> None:
+    """Prefect's client would send the run, and the server's password, to a lab's proxy."""
+    bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if bypassed != "*" and "127.0.0.1" not in bypassed:
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), f"{bypassed},127.0.0.1".lstrip(",")))
+
+
+def end_with_parent() -> None:
+    """For a child whose standard input is a pipe that its parent holds."""
+
+    def watch() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(0)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _serve(listener_fd: int) -> None:
+    end_with_parent()
 
     import uvicorn
     from prefect.server.api.server import create_app

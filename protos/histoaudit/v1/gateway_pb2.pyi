@@ -608,7 +608,7 @@ class Study(_message.Message):
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
         """The study file, tables, annotations, slides and weights, named as the study names them. A slide that is not
-        among them is sought in the tenant's archive. Nothing else can be named: no code, absolute path or URL.
+        among them is sought in the tenant's archive. Nothing else can be named: no code, other path or URL.
         """
 
     def __init__(
@@ -946,7 +946,9 @@ class AuditResponse(_message.Message):
 
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResultFile]:
-        """"report.html", "audit.json", the tables of scores, and "shareable_report.html", which names no patient or file."""
+        """"report.html", "audit.json" and the tables of scores; the same under "shared/", with pseudonyms for patients and
+        files; and "shared_lookup.csv", which undoes those.
+        """
 
     def __init__(
         self,
@@ -1246,7 +1248,7 @@ class DeleteSlideResponse(_message.Message):
     """How many stored objects are gone. 0 if there was nothing, or nothing left."""
     @_builtins.property
     def deleted_operations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The operations that rested on it alone, which are gone with their results."""
+        """The operations that scored or audited it, which are gone with their results."""
 
     @_builtins.property
     def kept_operations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -2,7 +2,7 @@
 
 import re
 
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import ConflictError, InputError, NotFoundError
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.schema import suggest
 from histoaudit.core.store import Store, digest_of
@@ -15,7 +15,12 @@ class Registry:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    def put(self, model: RegisteredModel) -> None:
+    def put(self, model: RegisteredModel, replace: bool = True) -> None:
+        if not replace and self.find(model.name) not in (None, model):
+            raise ConflictError(
+                f"Another model or audit is registered as '{model.name}'. Choose another name, or replace it.",
+                "name_taken",
+            )
         self.store.put_json(model, self._key(model.name))
 
     def find(self, name: str) -> RegisteredModel | None:
@@ -25,7 +30,7 @@ class Registry:
         if model := self.find(name):
             return model
         remedy = suggest(name, [each.name for each in self.all()], "register it with 'histoaudit models register'.")
-        raise InputError(f"No model is registered as '{name}'; {remedy}", "unknown_model")
+        raise NotFoundError(f"No model is registered as '{name}'; {remedy}", "unknown_model")
 
     def all(self) -> list[RegisteredModel]:
         models = (self.store.get_json(key, RegisteredModel) for key in self.store.keys(FOLDER))

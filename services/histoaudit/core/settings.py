@@ -41,6 +41,10 @@ class Settings(BaseSettings):
     health_listen: str | None = None
     metrics_listen: str | None = None
     torchserve: Path | None = None  # the folder that it runs in
+    archive: str | None = None  # the gateway's callers may name slides under ARCHIVE/TENANT
+    access_log: Path | None = None
+    unfinished_operations: int = Field(64, ge=1)  # for each tenant
+    slides_at_once: int = Field(2, ge=1, le=64)  # for each worker
     tiling_address: str | None = None
     training_address: str | None = None
     inference_address: str | None = None

@@ -17,7 +17,7 @@ from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
 from histoaudit.imaging.resolution import pixel_size
-from histoaudit.imaging.slides import Slide, open_slide
+from histoaudit.imaging.slides import Slide, SlideHeader, open_slide
 from histoaudit.study.annotations import read_outlines
 from histoaudit.study.cohort import NO_PLACES
 from histoaudit.study.outlines import Boxes, Outlines, tile_boxes
@@ -77,7 +77,7 @@ def opened_on_grid(path: Address, recipe: TileRecipe, slide_mpp: float | None) -
         yield slide, plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
 
 
-def inside_outlines(slide: Slide, grid: Grid, annotation: Path, name: str) -> np.ndarray:
+def inside_outlines(slide: SlideHeader, grid: Grid, annotation: Path, name: str) -> np.ndarray:
     """For each row and column of the grid, whether outlines of that class hold the whole tile."""
     outlines = _outlines(slide, annotation)
     if not outlines.find(name):
@@ -104,7 +104,7 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     return _outlines(slide, annotation).classes(_boxes(grid)).reshape(grid.rows, grid.columns)
 
 
-def _outlines(slide: Slide, annotation: Path) -> Outlines:
+def _outlines(slide: SlideHeader, annotation: Path) -> Outlines:
     if slide.tile_files:
         raise InputError(f"{annotation}: {NO_PLACES}", "tiles_have_no_places")
     outlines = read_outlines(annotation, lambda: slide.origin_px)

@@ -19,7 +19,8 @@ class AllowedSlides:
     """The settings' roots are folders, files or S3 prefixes. A link counts as the place that it leads to."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._roots = settings, set(map(_resolved, settings.slide_roots))
+        roots = filter(None, (*settings.slide_roots, settings.archive))
+        self._settings, self._roots = settings, set(map(_resolved, roots))
 
     def find(self, address: str, tenant: str) -> SlideFiles:
         if not address.startswith(f"{UPLOAD_SCHEME}{tenant}/"):

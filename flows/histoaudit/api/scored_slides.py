@@ -1,0 +1,60 @@
+"""What `predict` and the gateway's worker both do around the scoring of a slide."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.predictions import ScoredSlide
+from histoaudit.core.study_result import Predictor
+from histoaudit.core.tables import encode_table
+from histoaudit.report.heatmaps import heatmap_geojson, heatmap_png
+from histoaudit.study.aggregation import slide_scores
+from histoaudit.study.annotations import read_outlines
+from histoaudit.study.outlines import tile_boxes
+
+if TYPE_CHECKING:
+    from histoaudit.study.feature_files import FeatureFile
+
+
+def read_features(
+    predictor: Predictor, path: Path, slide_mpp: float | None, annotation: Path | None
+) -> tuple["FeatureFile", np.ndarray]:
+    """The file, and which of its tiles to score."""
+    from histoaudit.study.feature_files import read_feature_file
+
+    assert predictor.bags is not None
+    read, within = read_feature_file(path, slide_mpp, predictor.bags.tile_level0_px), str(predictor.within)
+    if read.kind != predictor.bags.files:
+        raise InputError(f"{path}: holds {read.kind}, but the model takes {predictor.bags.files}.", "wrong_features")
+    boxes = tile_boxes(read.corners_level0[:, 0], read.corners_level0[:, 1], read.side_level0_px)
+    wanted = read_outlines(annotation).holds(within, boxes) if annotation else np.ones(len(boxes), bool)
+    if not wanted.any():
+        raise InputError(f"{path}: has no tile inside outlines of {within}. Check {annotation}.", "no_tiles")
+    return read, wanted
+
+
+def no_tiles(predictor: Predictor, annotation: Path | None) -> SlideError:
+    where = f" inside outlines of {predictor.within}" * bool(annotation)
+    return SlideError(f"has no usable tile{where}. Check that it shows H&E tissue there.", "no_tiles")
+
+
+def pooled(predictor: Predictor, corners: np.ndarray, scores: np.ndarray) -> tuple[pd.DataFrame, float]:
+    """The tiles' table, and the slide's score. Heads give three columns: the bag's score, the tile's, its attention."""
+    table, scores = pd.DataFrame(corners, columns=["x", "y"]), scores.astype(float)
+    if predictor.scores_bags:
+        return table.assign(score=scores[:, 1], attention=scores[:, 2]), float(scores[0, 0])
+    table = table.assign(score=scores[:, 1] if predictor.bags else scores)
+    return table, slide_scores(table.assign(patient="", slide=""), how=predictor.aggregate)["score"].item()
+
+
+def beyond_scope(predictor: Predictor, annotation: Path | None) -> str:
+    return "This score is of all tissue, which the audit does not cover." * bool(predictor.within and not annotation)
+
+
+def regional_files(scored: ScoredSlide) -> tuple[bytes, bytes, bytes]:
+    """The heatmap as PNG and as GeoJSON, and the tiles' scores as Parquet."""
+    table = encode_table(scored.tiles, "scores", side_level0_px=scored.side_level0_px)
+    return heatmap_png(scored), b"".join(heatmap_geojson(scored)), table

@@ -1,0 +1,66 @@
+"""One operation in a worker's hands."""
+
+import threading
+from contextvars import ContextVar
+from pathlib import Path
+
+from histoaudit.core.calls import Call
+from histoaudit.core.client import Client
+from histoaudit.core.operations import Progress, Started, StoredOperation, StoredResult, now
+from histoaudit.core.progress import Monitor
+from histoaudit.core.settings import Settings
+from histoaudit.core.store import Store
+from histoaudit.v1.gateway_pb2 import ResultFile
+
+SIGN_OF_LIFE_EVERY_S = 10
+
+
+class Job(Monitor):
+    def __init__(
+        self, settings: Settings, store: Store, client: Client, operation: StoredOperation, started: Started
+    ) -> None:
+        self.settings, self.store, self.client = settings, store, client
+        self.operation, self.started, self.call = operation, started, Call(started.call)
+        self.files: dict[str, StoredResult] = {}
+        self.stopped_as = ""  # the state for its flow run, once it has been told to stop
+        self.is_over = False
+        self._lock, self._step, self._parts, self._done = threading.Lock(), "Starting", 1, 0.0
+        self._told: Progress | None = None
+
+    def begin(self, step: str, parts: int) -> None:
+        self.call.raise_if_ended()
+        with self._lock:
+            self._step, self._parts, self._done = step, max(parts, 1), 0.0
+
+    def advance(self, step: str, parts: float) -> None:
+        self.call.raise_if_ended()
+        with self._lock:
+            self._done += parts * (step == self._step)
+
+    def stop(self, state: str) -> None:
+        self.stopped_as = self.stopped_as or state
+        self.call.end()
+
+    def tell_progress(self) -> None:
+        if self.call.ending():
+            return
+        with self._lock:
+            progress = Progress(step=self._step, share=round(min(self._done / self._parts, 1), 3), at=now())
+        told = self._told
+        is_news = told is None or (told.step, told.share) != (progress.step, progress.share)
+        if is_news or (told and (progress.at - told.at).total_seconds() > SIGN_OF_LIFE_EVERY_S):
+            self.operation.store.put_json(progress, self.operation.key("progress"))
+            self._told = progress
+
+    def keep(self, name: str, data: bytes, cached_as: str = "") -> None:
+        key = self.operation.store.put(data, Path(name).suffix[1:])
+        self.files[name] = StoredResult(key=key, size_bytes=len(data), cached_as=cached_as)
+
+    def result_files(self) -> list[ResultFile]:
+        return [
+            ResultFile(name=name, size_bytes=file.size_bytes, sha256=self.store.digest_in(file.key))
+            for name, file in sorted(self.files.items())
+        ]
+
+
+CURRENT_JOB: ContextVar[Job] = ContextVar("job")  # beside the flow's parameters, which Prefect records

@@ -1,0 +1,84 @@
+"""A Prefect flow, with a deployment, for each kind of operation. Prefect sees ids and reason codes, and no more."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from google.longrunning.operations_pb2 import Operation
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from prefect import Flow, flow
+from prefect.client.orchestration import get_client
+from prefect.exceptions import Abort
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from histoaudit.core.errors import HistoauditError
+from histoaudit.core.flow_runs import DEPLOYMENT, FLOWS
+from histoaudit.core.gateway_messages import REQUEST_TYPES
+from histoaudit.core.logs import frames_of, log_event
+from histoaudit.core.operations import Ending, Method, StoredRequest
+from histoaudit.flows.failures import StoredFailure
+from histoaudit.worker.audits import audit_table, run_study, validate_study
+from histoaudit.worker.job import CURRENT_JOB, Job
+from histoaudit.worker.scoring import score_slide
+from histoaudit.worker.workspace import Workspace, workspace_of
+
+WORK: dict[Method, Callable[[Job, Workspace, Any], Message]] = {
+    "ScoreSlide": score_slide,
+    "ValidateStudy": validate_study,
+    "StartStudy": run_study,
+    "AuditTable": audit_table,
+}
+
+
+class OperationFailed(Exception):
+    """Holds only the reason code."""
+
+
+def flow_of(method: Method, parallel_calls: int) -> Flow[[str, str], None]:
+    runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
+    return flow(name=FLOWS[method], persist_result=False, task_runner=runner)(operation_flow)
+
+
+def register_deployments() -> dict[Method, str]:
+    """Returns their ids. They have no work pool: this worker asks for their runs itself."""
+    with get_client(sync_client=True) as client:
+        return {
+            method: str(client.create_deployment(client.create_flow_from_name(name), DEPLOYMENT))
+            for method, name in FLOWS.items()
+        }
+
+
+def operation_flow(tenant: str, operation: str) -> None:
+    job, failure = CURRENT_JOB.get(), None
+    try:
+        _perform(job)
+    except Exception as error:
+        failure = _expected(error)
+    job.call.end()  # or Prefect would wait for the calls that are still under way
+    # Raised out here, so that the original, which may name a patient, is not their context.
+    if failure and job.stopped_as:
+        raise Abort  # the worker sets the state
+    if failure:
+        job.operation.fail(failure)
+        raise OperationFailed(failure.reason)
+
+
+def _perform(job: Job) -> None:
+    operation, method = job.operation, job.started.method
+    stored = job.store.get_json(operation.key("requests", job.started.request), StoredRequest)
+    with workspace_of(job) as workspace:
+        try:
+            response = WORK[method](job, workspace, json_format.ParseDict(stored.fields, REQUEST_TYPES[method]()))
+        except StoredFailure as failure:
+            raise failure.original(job.store) from None
+    done = Operation()
+    done.response.Pack(response)
+    operation.end(Ending(state="SUCCEEDED", result=json_format.MessageToDict(done), files=job.files))
+
+
+def _expected(error: Exception) -> HistoauditError:
+    if isinstance(error, HistoauditError):
+        return error
+    log_event("fault", logging.ERROR, error=type(error).__name__, frames=frames_of(error))
+    return HistoauditError("The worker failed.", "internal")

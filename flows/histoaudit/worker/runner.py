@@ -1,0 +1,180 @@
+"""Takes flow runs from Prefect, and runs each on a thread.
+
+Prefect's own workers start a process for each run, which would cost every slide seconds of imports.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from uuid import UUID
+
+import grpc
+from prefect.client.orchestration import get_client
+from prefect.exceptions import Abort
+from prefect.flow_engine import run_flow
+
+from histoaudit.core.client import Client
+from histoaudit.core.errors import HistoauditError, InputError
+from histoaudit.core.flow_runs import TAKEN, WAITING, FlowRun, FlowRuns
+from histoaudit.core.logs import frames_of, log_event
+from histoaudit.core.operations import Method, StoredOperation, now
+from histoaudit.core.servicer import Servicer
+from histoaudit.core.settings import Settings
+from histoaudit.worker.job import CURRENT_JOB, Job
+from histoaudit.worker.operation_flows import flow_of, register_deployments
+
+POLL_EVERY_S = 0.5
+SUPERVISE_EVERY_S = 1
+LOST_AFTER_S = 90  # without a sign of life
+MAX_ATTEMPTS = 3
+STOP_WITHIN_S = 5
+
+
+class Runner(Servicer):
+    """It has no calls of its own, but is served for its health and metrics."""
+
+    def __init__(self, settings: Settings, client: Client, is_alone: bool) -> None:
+        """`is_alone`: there is no other worker, so a run that this one does not have is lost."""
+        super().__init__(settings)
+        self._client, self._lost_after_s, self._flow_runs = client, 0 if is_alone else LOST_AFTER_S, FlowRuns()
+        self._deployments: dict[Method, str] = {}
+        self._jobs: dict[str, tuple[Job, threading.Thread]] = {}  # by flow run
+        # A study takes hours, so it must not keep slides or short audits waiting.
+        self._places: dict[tuple[Method, ...], int] = {
+            ("ScoreSlide",): settings.slides_at_once,
+            ("StartStudy",): 1,
+            ("ValidateStudy", "AuditTable"): 1,
+        }
+        self._wake, self._taking, self._over = threading.Event(), True, False
+
+    def register(self, server: grpc.Server) -> None:
+        pass
+
+    def check_ready(self) -> None:
+        super().check_ready()
+        self._flow_runs.deployment("ScoreSlide")
+        self._client.check_ready()
+
+    @contextmanager
+    def working(self, grace_s: float) -> Iterator[None]:
+        """What has not finished `grace_s` after the block goes back to the queue."""
+        self._flow_runs.count_unfinished(self.settings.tenant)  # a clear error if Prefect is away
+        self._deployments = register_deployments()
+        loop = threading.Thread(target=self._loop, name="histoaudit-runner", daemon=True)
+        loop.start()
+        try:
+            yield
+        finally:
+            self._taking = False
+            self._join_jobs(grace_s)
+            for job, _ in list(self._jobs.values()):
+                job.stop("SCHEDULED")
+            self._join_jobs(STOP_WITHIN_S)
+            self._over = True
+            self._wake.set()
+            loop.join()
+
+    def _join_jobs(self, timeout_s: float) -> None:
+        until = time.monotonic() + timeout_s
+        for _, thread in list(self._jobs.values()):
+            thread.join(max(until - time.monotonic(), 0))
+
+    def _loop(self) -> None:
+        supervised_at = 0.0
+        while not self._over:
+            self._wake.clear()
+            self._jobs = {run: pair for run, pair in self._jobs.items() if not pair[0].is_over}
+            with _logged():
+                for job, _ in self._jobs.values():
+                    job.tell_progress()
+            with _logged():
+                if time.monotonic() - supervised_at > SUPERVISE_EVERY_S * (1 if self._jobs else 10):
+                    supervised_at = time.monotonic()
+                    self._supervise()
+            with _logged():
+                self._take_runs()
+            self._wake.wait(POLL_EVERY_S)
+
+    def _take_runs(self) -> None:
+        """One question to Prefect for all the kinds that have a free place."""
+        while self._taking:
+            busy = [job.started.method for job, _ in self._jobs.values()]
+            free = [kinds for kinds, places in self._places.items() if sum(map(busy.count, kinds)) < places]
+            deployments = [self._deployments[method] for kinds in free for method in kinds]
+            if not (deployments and (waiting := self._flow_runs.oldest(deployments, WAITING, 1))):
+                return
+            if not self._flow_runs.propose(waiting[0].id, "PENDING")[0]:
+                return
+            self._begin(waiting[0])
+
+    def _begin(self, run: FlowRun) -> None:
+        operation = self._operation_of(run)
+        if not (operation and (started := operation.started())) or operation.ending():
+            self._flow_runs.propose(run.id, "CANCELLED", force=True)
+            return
+        job = Job(self.settings, self.store_of(run.tenant), self._client, operation, started)
+        thread = threading.Thread(target=self._run, args=(run, job), name="histoaudit-flow", daemon=True)
+        thread.start()
+        self._jobs = self._jobs | {run.id: (job, thread)}
+        job.tell_progress()
+
+    def _run(self, run: FlowRun, job: Job) -> None:
+        CURRENT_JOB.set(job)
+        began, operation = time.monotonic(), job.operation
+        with job.call.active():
+            with _logged():
+                with get_client(sync_client=True) as prefect:
+                    flow_run = prefect.read_flow_run(UUID(run.id))
+                try:
+                    run_flow(flow_of(job.started.method, self.settings.parallel_calls), flow_run, return_type="state")
+                except Abort:  # by the flow, which was told to stop, or by Prefect, where it is being cancelled
+                    job.stop("CANCELLED")
+            with _logged():
+                if job.stopped_as == "CANCELLED" or (job.stopped_as and not operation.ending()):
+                    self._release(run, operation, job.stopped_as)
+                state = ending.state if (ending := operation.ending()) else "QUEUED"
+                facts = {"tenant": run.tenant, "operation": run.operation, "method": job.started.method}
+                log_event("operation", **facts, state=state, seconds=round(time.monotonic() - began, 2))
+        job.is_over = True
+        self._wake.set()
+
+    def _supervise(self) -> None:
+        """Stops what was cancelled, and takes back what a dead worker left."""
+        for run in self._flow_runs.oldest(self._deployments.values(), TAKEN):
+            if run.id in self._jobs:
+                if run.state == "CANCELLING":
+                    self._jobs[run.id][0].stop("CANCELLED")
+            elif operation := self._operation_of(run):
+                heard = max(run.since, progress.at) if (progress := operation.progress()) else run.since
+                if (now() - heard).total_seconds() >= self._lost_after_s:
+                    again = "SCHEDULED" if run.attempts < MAX_ATTEMPTS else "CRASHED"
+                    self._release(run, operation, "CANCELLED" if run.state == "CANCELLING" else again)
+
+    def _release(self, run: FlowRun, operation: StoredOperation, state: str) -> None:
+        if state == "CANCELLED":
+            operation.cancel()
+        elif state == "CRASHED":
+            operation.fail(HistoauditError(f"{MAX_ATTEMPTS} workers died while they had it.", "worker_died"))
+        operation.store.delete(operation.key("progress"))
+        self._flow_runs.propose(run.id, state, force=True)
+
+    def _operation_of(self, run: FlowRun) -> StoredOperation | None:
+        """None for a run that somebody started by hand, with other parameters."""
+        with suppress(InputError):
+            operation = StoredOperation(self.store_of(run.tenant), run.operation)
+            operation.started()
+            return operation
+        return None
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    """The store or Prefect may be away for a while. The next round puts right what this one left."""
+    try:
+        yield
+    except HistoauditError as error:
+        log_event("worker_waits", logging.WARNING, reason=error.reason)
+    except Exception as error:
+        log_event("fault", logging.ERROR, error=type(error).__name__, frames=frames_of(error))

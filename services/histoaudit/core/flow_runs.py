@@ -1,0 +1,109 @@
+"""Operations' flow runs, through Prefect's REST API, so that the gateway's image needs no Prefect."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import httpx
+
+from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.operations import Method
+
+DEPLOYMENT = "gateway"
+FLOWS: dict[Method, str] = {
+    "ScoreSlide": "histoaudit-score-slide",
+    "ValidateStudy": "histoaudit-validate-study",
+    "StartStudy": "histoaudit-run-study",
+    "AuditTable": "histoaudit-audit-table",
+}
+WAITING, TAKEN = ("SCHEDULED",), ("PENDING", "RUNNING", "CANCELLING")
+TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class FlowRun:
+    id: str
+    tenant: str
+    operation: str
+    state: str
+    since: datetime
+    attempts: int
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+class FlowRuns:
+    def __init__(self) -> None:
+        if not (url := os.environ.get("PREFECT_API_URL")):
+            raise InputError(
+                "Set PREFECT_API_URL to the Prefect server, or use 'histoaudit serve all', which starts one.",
+                "no_prefect",
+            )
+        user, _, password = os.environ.get("PREFECT_API_AUTH_STRING", "").partition(":")
+        self._http = httpx.Client(base_url=url, auth=(user, password) if user else None, timeout=TIMEOUT_S)
+
+    def deployment(self, method: Method) -> str:
+        if found := self._call("GET", f"deployments/name/{FLOWS[method]}/{DEPLOYMENT}"):
+            return str(found["id"])
+        raise UnavailableError(
+            "No worker has registered its deployments. Start 'histoaudit serve worker'.", "no_worker"
+        )
+
+    def start(self, method: Method, tenant: str, operation: str) -> FlowRun:
+        """Returns the operation's flow run if it already has one."""
+        body = {
+            "name": operation[:16],
+            "parameters": {"tenant": tenant, "operation": operation},
+            "idempotency_key": operation,
+            "tags": [_tag(tenant)],
+        }
+        return _parsed(self._call("POST", f"deployments/{self.deployment(method)}/create_flow_run", body))
+
+    def count_unfinished(self, tenant: str) -> int:
+        runs = {**_in_states([*WAITING, *TAKEN]), "tags": {"all_": [_tag(tenant)]}}
+        return int(self._call("POST", "flow_runs/count", {"flow_runs": runs}))
+
+    def oldest(self, deployments: Iterable[str], states: Sequence[str], most: int | None = None) -> list[FlowRun]:
+        runs = {**_in_states(states), "deployment_id": {"any_": list(deployments)}}
+        body = {"flow_runs": runs, "sort": "EXPECTED_START_TIME_ASC"} | ({"limit": most} if most else {})
+        return [_parsed(each) for each in self._call("POST", "flow_runs/filter", body)]
+
+    def propose(self, run: str, state: str, force: bool = False) -> tuple[bool, str]:
+        """Whether Prefect took the state, and the one that the run is in if it says. Of two workers, one is refused."""
+        answer = self._call("POST", f"flow_runs/{run}/set_state", {"state": {"type": state}, "force": force}) or {}
+        return answer.get("status") == "ACCEPT", (answer.get("state") or {}).get("type", "")
+
+    def delete(self, run: str) -> None:
+        self._call("DELETE", f"flow_runs/{run}")
+
+    def _call(self, verb: str, path: str, body: object = None) -> Any:
+        """None for what does not exist."""
+        try:
+            response = self._http.request(verb, path, json=body)
+            if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.NO_CONTENT):
+                return None
+            return response.raise_for_status().json()
+        except (httpx.HTTPError, ValueError) as error:
+            raise UnavailableError(
+                f"The Prefect server did not answer ({type(error).__name__}). Check PREFECT_API_URL and "
+                "PREFECT_API_AUTH_STRING.",
+                "prefect_unavailable",
+            ) from None
+
+
+def _tag(tenant: str) -> str:
+    return f"histoaudit-tenant:{tenant}"
+
+
+def _in_states(states: Sequence[str]) -> dict[str, Any]:
+    return {"state": {"type": {"any_": states}}}
+
+
+def _parsed(run: dict[str, Any]) -> FlowRun:
+    tenant, operation = (str(run["parameters"].get(name, "")) for name in ("tenant", "operation"))
+    since = datetime.fromisoformat(run["state"]["timestamp"])
+    return FlowRun(run["id"], tenant, operation, run["state_type"], since, run["run_count"])

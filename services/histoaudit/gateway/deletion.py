@@ -1,0 +1,61 @@
+"""Deletes a slide, or an operation. What leads to the rest goes last, so that a deletion can be repeated."""
+
+from collections.abc import Collection
+
+from histoaudit.core.errors import RefusedError
+from histoaudit.core.flow_runs import FlowRuns
+from histoaudit.core.operations import StoredOperation
+from histoaudit.core.slide_files import KnownDigest
+from histoaudit.core.stages import Manifest
+from histoaudit.core.store import Store
+from histoaudit.core.uploads import upload_key
+from histoaudit.v1.gateway_pb2 import DeleteSlideResponse
+
+OF_SEVERAL_SLIDES = ("ValidateStudy", "StartStudy")
+
+
+def delete_operation(operation: StoredOperation, flow_runs: FlowRuns) -> int:
+    """Its flow run goes too, or a new request with its id would be taken for a retry."""
+    store, ending = operation.store, operation.ending()
+    if run := operation.flow_run():
+        flow_runs.delete(run)
+    for file in ending.files.values() if ending else ():
+        if file.cached_as:
+            store.delete(file.cached_as)
+    count = store.delete_folder(operation.name) + store.exists(operation.started_key)
+    store.delete(operation.started_key)
+    return count
+
+
+def delete_slide(store: Store, sources: Collection[str], is_archived: bool, flow_runs: FlowRuns) -> DeleteSlideResponse:
+    def noted(folder: str) -> set[str]:
+        return {store.digest_in(key) for source in sources for key in store.keys(f"slides/{source}/{folder}")}
+
+    operations = {(each := StoredOperation(store, used)): each.started() for used in sorted(noted("uses"))}
+    if running := [each.name for each, started in operations.items() if started and not each.ending()]:
+        raise RefusedError(f"{running[0]} is using the slide. Cancel it or wait for it.", "slide_in_use", "slide")
+    response, digests = DeleteSlideResponse(), noted("tiled")
+    for source in sources:  # so that no new request can name it
+        response.deleted_objects += store.exists(key := upload_key(store, source))
+        store.delete(key)
+    for operation, started in operations.items():
+        if started and started.method in OF_SEVERAL_SLIDES:
+            response.kept_operations.append(operation.name)
+        else:
+            response.deleted_objects += delete_operation(operation, flow_runs)
+            response.deleted_operations.extend([operation.name] if started else [])
+    for key in store.keys("digests") if is_archived else ():
+        if store.get_json(key, KnownDigest).sha256 in digests:
+            store.delete(key)
+            response.deleted_objects += 1
+    response.deleted_objects += sum(_delete_derived(store, digest) for digest in (*digests, *sources))
+    return response
+
+
+def _delete_derived(store: Store, digest: str) -> int:
+    """A stage keeps its manifest under the slide, but may keep its objects with the shared ones."""
+    manifests = (store.get_json(key, Manifest) for key in store.keys(f"slides/{digest}/manifests"))
+    shared = {key for each in manifests for key in each.objects.values() if not store.slide_of(key)}
+    for key in shared:
+        store.delete(key)
+    return len(shared) + store.delete_folder(f"slides/{digest}")
