@@ -5,6 +5,7 @@ import re
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import grpc
 import pytest
 from google.longrunning import operations_pb2, operations_pb2_grpc
 
@@ -13,7 +14,7 @@ from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.registry import Registry
 from histoaudit.core.results import Check
 from histoaudit.core.settings import Settings
-from histoaudit.core.statuses import error_in
+from histoaudit.core.statuses import error_in, error_of_call
 from histoaudit.core.store import Store
 from histoaudit.v1 import gateway_pb2 as pb
 from histoaudit.v1.gateway_pb2_grpc import GatewayServiceStub
@@ -127,3 +128,14 @@ def running_gateway(folder, env=None, service="all"):
 def gateway(tmp_path_factory):
     with running_gateway(tmp_path_factory.mktemp("gateway")) as served:
         yield served
+
+
+@contextmanager
+def refused(code, reason, field=None):
+    """Yields a list that holds the error afterwards."""
+    errors = []
+    with pytest.raises(grpc.RpcError) as raised:
+        yield errors
+    errors.append(error := error_of_call(raised.value, "The gateway"))
+    assert (raised.value.code().name, error.reason) == (code, reason), error
+    assert field in (None, error.field)
