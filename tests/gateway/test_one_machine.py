@@ -505,7 +505,8 @@ def test_twenty_calls_make_one_operation_that_outlives_a_kill_in_mid_work(gatewa
 
     assert len({each.name for each in started}) == 1
     assert not [each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-    assert (scorer := gateway.caller("score")).score(slide, request_id="twenty").name == started[0].name
+    scorer = gateway.caller("score")
+    assert scorer.score(slide, request_id="twenty").name == started[0].name
     assert scorer.result(started[0]).tiles > 500
     assert len(flow_runs(gateway, started[0])) == 1
 

@@ -42,6 +42,7 @@ def call_service(request: Message, on_progress: OnProgress, tolerate: Tolerate) 
             if tolerate(error):
                 return error
             raise
+        session.on_output(request, output.manifest)
         return Outcome(output.manifest, session.store.get_json(output.manifest, Manifest), output.reused)
 
     result = discreetly(session.store, call)

@@ -1,10 +1,12 @@
 """What a flow run works with. It travels beside the flow's parameters, never in them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+from google.protobuf.message import Message
 
 from histoaudit.core.client import Client
 from histoaudit.core.progress import Monitor
@@ -18,6 +20,7 @@ class Session:
     monitor: Monitor = field(default_factory=Monitor)
     calls: Counter[str] = field(default_factory=Counter)  # "computed" and "reused"
     under_audit: bool = False  # its models are a study's, not registered ones
+    on_output: Callable[[Message, str], None] = lambda request, manifest: None
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -24,7 +24,6 @@ from histoaudit.study.study_file import read_study_file
 from histoaudit.v1 import gateway_pb2 as pb
 from histoaudit.viewer.finished_run import FinishedRun
 from histoaudit.worker.job import Job
-from histoaudit.worker.service_calls import session_of
 from histoaudit.worker.workspace import Workspace
 
 
@@ -48,7 +47,7 @@ def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> 
     job.begin("Reading the study", 1)
     _require_only_data(read_study_file(path), path)
     plan_key, _ = stage_study(store, load_study(path), job.settings, share=True)
-    with session_of(job, workspace, store, under_audit=True):
+    with workspace.session(store, under_audit=True):
         files = store.get_json(audit_plan(plan_key), RunRecord).files
     run = FinishedRun(store, store.get_json(files[ATLAS_FILE], Atlas))
     for name, key in files.items():

@@ -30,7 +30,6 @@ from histoaudit.v1.common_pb2 import TileRecipe
 from histoaudit.v1.inference_pb2 import EncodeTilesRequest, ScoreBagsRequest, ScoreTilesRequest
 from histoaudit.v1.tiling_pb2 import SlideSource, TileSlideRequest
 from histoaudit.worker.job import Job
-from histoaudit.worker.service_calls import session_of
 from histoaudit.worker.workspace import Workspace
 
 
@@ -41,7 +40,7 @@ def score_slide(job: Job, workspace: Workspace, request: pb.ScoreSlideRequest) -
     mpp = request.slide_mpp if request.HasField("slide_mpp") else None
     notices = list(filter(None, [*permit.notices, beyond_scope(permit.model.predictor, annotation)]))
     score = _of_pixels if permit.model.predictor.tiles else _of_feature_file
-    with session_of(job, workspace, job.operation.store, under_audit=False):
+    with workspace.session(job.operation.store, under_audit=False):
         scored = score(job, workspace, permit.model, request.slide, mpp, annotation)
     scored = replace(scored, beyond_scope=" ".join(notices))
     job.begin("Writing the results", 1)

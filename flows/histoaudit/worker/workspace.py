@@ -4,18 +4,24 @@ import posixpath
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+
+from google.protobuf.message import Message
 
 from histoaudit.core.archive import archive_of, archived_address, archived_source
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import atomic_write
 from histoaudit.core.gateway_messages import require_relative
+from histoaudit.core.operations import note_tiled_as
 from histoaudit.core.places import UPLOAD_SCHEME
 from histoaudit.core.slide_files import find_slide
+from histoaudit.core.store import Store
 from histoaudit.core.upload_place import Listing
 from histoaudit.core.uploads import read_upload
+from histoaudit.flows.session import Session
 from histoaudit.study.confinement import CONFINEMENT
+from histoaudit.v1.tiling_pb2 import FitStainReferenceRequest, TileSlideRequest
 from histoaudit.worker.job import Job
 
 PICKLE_STARTS = (b"\x80", b"\x8a")
@@ -62,11 +68,10 @@ class Workspace:
             job.operation.note_use(self._archived[address])
         return address
 
-    def sources_of(self, address: str) -> list[str]:
-        """What a request to delete that slide would name."""
-        if address in self._archived:
-            return [self._archived[address]]
-        return [part.version for part in find_slide(address, self._job.settings).parts]
+    def session(self, store: Store, under_audit: bool) -> AbstractContextManager[None]:
+        """For calling the services."""
+        job = self._job
+        return Session(store, job.client, job, under_audit=under_audit, on_output=self._note_digest).active()
 
     def as_named(self, text: str) -> str:
         """With files called as the request calls them, and no word of where this server keeps them."""
@@ -75,6 +80,15 @@ class Workspace:
         for place in (str(self._folder), self._uploads, *archives):
             text = text.replace(f"{place}/", "")
         return text
+
+    def _note_digest(self, request: Message, manifest: str) -> None:
+        """Only tiling learns a slide's digest, which a later request to delete the slide will need."""
+        if isinstance(request, TileSlideRequest | FitStainReferenceRequest):
+            job, archived = self._job, self._archived.get(address := request.slide.path)
+            for source in (
+                [archived] if archived else [part.version for part in find_slide(address, job.settings).parts]
+            ):
+                note_tiled_as(job.store, source, str(job.store.slide_of(manifest)))
 
     def _name(self, typed: str, named_in: Path) -> str:
         """An absolute path is only a name among the request's files, without its first '/'."""
