@@ -13,7 +13,7 @@ from histoaudit.core.server import serving, stop_signal
 from histoaudit.core.settings import Settings, load_settings
 from histoaudit.flows.prefect_server import end_with_parent
 
-NICENESS = 10  # so that on one machine the gateway answers at once while slides are scored
+NICENESS = 5  # so that on one machine the gateway answers at once while slides are scored
 
 
 @contextmanager
