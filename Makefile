@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/bin/grpcurl
+EXPORTED_PROTOS ?= out/protos
+LOAD_SECONDS ?= 300
 SEGMENTER := out/consep.safetensors
 SITE_PACKAGES = $$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')
 # googleapis-common-protos ships operations.proto under another name.
@@ -16,7 +18,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos stubs check-stubs tools nuclei bench calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-gateway calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -61,6 +63,12 @@ lint-protos: install tools
 stubs: install
 	$(call PROTOC,protos)
 
+export-protos: install
+	mkdir -p $(addprefix $(EXPORTED_PROTOS)/,histoaudit/v1 google/api google/rpc google/longrunning)
+	cp protos/histoaudit/v1/gateway.proto $(EXPORTED_PROTOS)/histoaudit/v1
+	for folder in google/api google/rpc; do cp $(SITE_PACKAGES)/$$folder/*.proto $(EXPORTED_PROTOS)/$$folder; done
+	cp $(SITE_PACKAGES)/google/longrunning/operations_proto.proto $(EXPORTED_PROTOS)/google/longrunning/operations.proto
+
 check-stubs: install
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call PROTOC,$$fresh) && \
 	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$fresh/histoaudit protos/histoaudit \
@@ -86,6 +94,9 @@ bench: install
 	$(BIN)/python -m benchmarks.score_tables
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.large_slide
+
+bench-gateway: install
+	$(BIN)/python -m benchmarks.gateway_load --seconds $(LOAD_SECONDS)
 
 calibrate: calibrate-scores calibrate-bags calibrate-pixels
 

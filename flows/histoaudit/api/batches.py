@@ -23,10 +23,11 @@ def require_slide(address: Address) -> None:
             raise InputError(f"{address}: {error}", error.reason) from None
 
 
-def require_distinct_stems(paths: Sequence[Address], suffix: str) -> None:
+def require_distinct_stems(paths: Sequence[Address], suffix: str, must_exist: bool = True) -> None:
     by_stem: dict[str, int] = {}
     for number, path in enumerate(paths):
-        require_slide(path)
+        if must_exist:
+            require_slide(path)
         if (other := by_stem.setdefault(stem_of(path).casefold(), number)) != number:
             raise InputError(
                 f"{paths[other]} and {path} would both be written to {stem_of(path)}{suffix}. Write them to "

@@ -59,10 +59,14 @@ def predict(
         try:
             each_file(paths, score, folder, "Scoring slides", monitor)
         finally:
-            if done:
-                rows = pd.DataFrame([{"slide": str(each.slide), **each.prediction.model_dump()} for each in done])
-                write_atomically(folder / TABLE_FILE, to_csv(rows))
+            write_predictions(done, folder)
     return done
+
+
+def write_predictions(done: Sequence[PredictedFile], folder: Path) -> None:
+    if done:
+        rows = pd.DataFrame([{"slide": str(each.slide), **each.prediction.model_dump()} for each in done])
+        write_atomically(folder / TABLE_FILE, to_csv(rows))
 
 
 def _outlines_by_stem(

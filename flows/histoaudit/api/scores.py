@@ -80,7 +80,7 @@ def audit_scores(
         if isinstance(each, str | os.PathLike)
     ]
     if out is not None:
-        _protect_inputs(Path(out), files)
+        protect_inputs(Path(out), files)
     clinical = None if join is None else Clinical(_source(join), join_on or patient, columns.joinable)
     named = [None if value is None else str(value) for value in (positive, negative)]
     loaded = load_scores(_source(table), _externals(external), clinical, columns, *named)
@@ -143,7 +143,7 @@ def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike])
     return {name: _source(each) for name, each in pairs}
 
 
-def _protect_inputs(out: Path, inputs: Sequence[Path]) -> None:
+def protect_inputs(out: Path, inputs: Sequence[Path]) -> None:
     for written in (out / "scores.parquet", out / SHARED_FOLDER / "scores.parquet"):
         if any(each.resolve() == written.resolve() for each in inputs):
             raise InputError(

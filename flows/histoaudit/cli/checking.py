@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from histoaudit.cli.options import EXIT_BAD_INPUT
+from histoaudit.cli.server_option import has_server
 
 if TYPE_CHECKING:
     from histoaudit.core.preflight import TaskOutlook
@@ -22,10 +23,11 @@ def check(
 ) -> None:
     """List every problem of a study before it runs, with its counts, its cost and the best verdict it could reach."""
     from histoaudit.api.checking import PAGE_FILE, check_study
+    from histoaudit.cli import remote
     from histoaudit.cli.display import ProgressBars
 
     with ProgressBars() as bars:
-        result = check_study(study, out, monitor=bars)
+        result = (remote.check_study if has_server() else check_study)(study, out, monitor=bars)
     if result.slides:
         print(f"{result.slides} slides of {result.patients} patients were checked.")
     for note in result.notes:

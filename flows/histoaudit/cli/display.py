@@ -11,6 +11,7 @@ from rich.text import Text
 from histoaudit.api import Run, TiledFile
 from histoaudit.core.progress import Monitor
 from histoaudit.core.results import KEPT, Audit
+from histoaudit.core.study_result import StudyResult
 
 VERDICT_STYLES = {
     "trustworthy": "bold blue",
@@ -56,23 +57,25 @@ class ProgressBars(Monitor):
 
 
 def print_run(run: Run) -> None:
+    print_study(run.result)
+    print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
+    print(f"To see the slides: histoaudit view {shlex.quote(str(run.report.parent))}")
+
+
+def print_study(result: StudyResult) -> None:
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    excluded = run.result.excluded_slides
+    excluded = result.excluded_slides
     for slide in excluded[:MAX_EXCLUSIONS_SHOWN]:
         console.print(f"Excluded {slide.slide}: {slide.reason}")
     if len(excluded) > MAX_EXCLUSIONS_SHOWN:
         console.print(f"{len(excluded)} slides were excluded in all; the report lists them.")
-    if run.result.planted:
-        console.print(
-            f"Positive control: the labels are shuffled, and {run.result.planted} is planted to go with them."
-        )
-    for audit in run.audits:
+    if result.planted:
+        console.print(f"Positive control: the labels are shuffled, and {result.planted} is planted to go with them.")
+    for audit in result.audits:
         _print_audit(console, audit)
-        for each in (each for task in run.result.paper if task.claim.task == audit.task for each in task.reproductions):
+        for each in (each for task in result.paper if task.claim.task == audit.task for each in task.reproductions):
             if each.model == audit.model:
                 console.print(f"  Reproduction of the paper: {each.conclusion.replace('_', ' ')}. {each.reason}")
-    console.print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
-    console.print(f"To see the slides: histoaudit view {shlex.quote(str(run.report.parent))}")
 
 
 def print_scores(audit: Audit, report: Path) -> None:

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from histoaudit.cli import certificates, models, nuclei
+from histoaudit.cli import certificates, models, nuclei, operations
 from histoaudit.cli.checking import check
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, Share, enforce
 from histoaudit.cli.regions import regions
 from histoaudit.cli.scores import scores
+from histoaudit.cli.server_option import choose_server, has_server, require_no_server
 from histoaudit.cli.serving import serve
 from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
@@ -36,9 +37,16 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
+    server: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Have the gateway at HOST:PORT or unix:PATH do the work.")
+    ] = None,
+    tls_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Your certificate for it; by default HISTOAUDIT_TLS_DIR.")
+    ] = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    choose_server(server, tls_dir, context.invoked_subcommand)
 
 
 @app.command()
@@ -56,8 +64,19 @@ def run(
 ) -> None:
     """Train and audit the models of a study, and write its report."""
     from histoaudit.api import run_study
-    from histoaudit.cli.display import ProgressBars, print_run
+    from histoaudit.cli.display import ProgressBars, print_run, print_study
 
+    if plant:
+        require_no_server("--plant")
+    if has_server():
+        from histoaudit.cli import remote
+
+        with ProgressBars() as bars:
+            result = remote.run_study(study, out, monitor=bars)
+        print_study(result)
+        print(f"\nReport: {out / 'report.html'}")
+        enforce(require, [audit.verdict for audit in result.audits])
+        return
     with ProgressBars() as bars:
         finished = run_study(study, out, plant=plant, share=share, monitor=bars)
     print_run(finished)
@@ -70,6 +89,8 @@ app.add_typer(nuclei.app, name="nuclei")
 app.add_typer(models.app, name="models")
 app.add_typer(certificates.app, name="certificates")
 app.command()(models.predict)
+app.add_typer(operations.app, name="operations")
+app.command()(operations.delete)
 app.command()(labels)
 app.command()(regions)
 app.command()(view)

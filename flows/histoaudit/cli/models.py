@@ -1,13 +1,16 @@
 """The commands that keep audited models, and score new slides with them."""
 
+import functools
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from histoaudit.cli.options import Out
+from histoaudit.cli.options import Archived, Out
+from histoaudit.cli.server_option import has_server, open_gateway, require_no_server
 from histoaudit.cli.viewing import RunFolder
+from histoaudit.core.errors import InputError
 
 MAX_SLIDES_SHOWN = 50
 
@@ -24,7 +27,11 @@ def register(
 ) -> None:
     """Keep one model of a finished run, with its audit."""
     from histoaudit.api import register_model
+    from histoaudit.cli import remote
 
+    if has_server():
+        print(f"Registered {remote.described(remote.register_model(folder, name, task, model, replace))}")
+        return
     kept = register_model(folder, name=name, task=task, model=model, replace=replace)
     print(f"Registered {kept.name}: {kept.audit.verdict.replace('_', ' ')}. {kept.audit.reason}\n{kept.scope}")
     if kept.code_sha256:
@@ -35,9 +42,35 @@ def register(
 def list_() -> None:
     """Show the registered models and their verdicts."""
     from histoaudit.api import list_models
+    from histoaudit.cli.remote import described
 
-    lines = [f"{each.name}: {each.audit.verdict.replace('_', ' ')}. {each.scope}" for each in list_models()]
+    if has_server():
+        with open_gateway() as gateway:
+            lines = list(map(described, gateway.list_models()))
+    else:
+        lines = [f"{each.name}: {each.audit.verdict.replace('_', ' ')}. {each.scope}" for each in list_models()]
     print("\n".join(lines) or "No model is registered.")
+
+
+@app.command()
+def allow(
+    name: Annotated[str, typer.Argument(help="A registered model.")],
+    scoring: Annotated[
+        bool, typer.Option("--scoring", help="It may score though deceptive, not predictive or unaudited.")
+    ] = False,
+    heatmaps: Annotated[
+        bool, typer.Option("--heatmaps", help="It may give heatmaps though not shown to localise.")
+    ] = False,
+    reason: Annotated[str, typer.Option(help="Why. Its predictions repeat this.")] = "",
+) -> None:
+    """Set what a gateway lets a model do in spite of its audit; with no option, nothing. Needs --server."""
+    from histoaudit.cli.remote import described
+    from histoaudit.v1.gateway_pb2 import Allowance
+
+    if reason and not (scoring or heatmaps):
+        raise InputError("Say what is allowed: --scoring, --heatmaps or both.", "invalid_value")
+    with open_gateway() as gateway:
+        print(described(gateway.allow_model(name, Allowance(scoring=scoring, heatmaps=heatmaps, reason=reason))))
 
 
 @app.command()
@@ -48,6 +81,7 @@ def export(
     """Write a registered model as a TorchServe archive (.mar), beside a configuration that loads it."""
     from histoaudit.api import export_model
 
+    require_no_server("'models export'")
     archive, folder = export_model(name, out), shlex.quote(str(out.absolute()))
     print(f"Wrote {archive}.")
     print(f"To serve it: cd {folder} && torchserve --start --ncs --ts-config config.properties")
@@ -65,13 +99,15 @@ def predict(
         list[Path] | None, typer.Option(metavar="FILE", help="Each slide's outlines, if the task had 'within'.")
     ] = None,
     all_tissue: Annotated[bool, typer.Option("--all-tissue", help="Score beyond the task's outlines.")] = False,
+    archived: Archived = False,
 ) -> None:
     """Score new slides with a registered model, and write their scores and heatmaps."""
     from histoaudit import api
+    from histoaudit.cli import remote
     from histoaudit.cli.display import ProgressBars
 
     with ProgressBars() as bars:
-        done = api.predict(
+        done = (functools.partial(remote.predict, archived=archived) if archived or has_server() else api.predict)(
             slides,
             out,
             model=model,

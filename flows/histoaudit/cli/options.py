@@ -13,6 +13,7 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="Folder for the results."
 Share = Annotated[
     bool, typer.Option("--share", help="Also write DIR/shared, with pseudonyms for patients, slides and files.")
 ]
+Archived = Annotated[bool, typer.Option("--archived", help="With --server: SLIDE is a name in the gateway's archive.")]
 Require = Annotated[
     Literal["trustworthy", "not-deceptive"] | None, typer.Option(help="Exit with 3 unless every verdict meets this.")
 ]

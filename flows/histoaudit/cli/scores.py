@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from histoaudit.cli.options import Out, Require, Share, enforce
+from histoaudit.cli.server_option import has_server
 
 
 def _column(meaning: str, *names: str) -> Any:
@@ -58,10 +59,11 @@ def scores(
 ) -> None:
     """Audit a table of scores from any model. Needs no slides and no torch."""
     from histoaudit.api import audit_scores
+    from histoaudit.cli import remote
     from histoaudit.cli.display import print_scores
 
     judgements = {"useful_auroc": useful_auroc, "pass_skill_lost": pass_skill_lost, "fail_skill_lost": fail_skill_lost}
-    audit = audit_scores(
+    audit = (remote.audit_scores if has_server() else audit_scores)(
         table,
         patient=patient,
         label=label,

@@ -44,6 +44,12 @@ def read_study_file(path: Path) -> StudySpec:
     return validate(StudySpec, document, str(path))
 
 
+def cards_named_in(path: Path) -> list[str]:
+    document = _read_yaml(path)
+    models = as_list(document.get("models") or []) if isinstance(document, dict) else []
+    return [entry["card"] for entry in models if isinstance(entry, dict) and isinstance(entry.get("card"), str)]
+
+
 def _with_card(entry: Any, study_path: Path) -> Any:
     """The study's own keys win over the card's. A card may come from a stranger, so it names no code."""
     if not isinstance(entry, dict) or not isinstance(typed := entry.get("card"), str):
