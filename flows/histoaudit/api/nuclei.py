@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from histoaudit.api.batches import PathLike, each_file, require_distinct_stems
 from histoaudit.api.segmenters import describe, segmenter_weights
-from histoaudit.api.weights import MAX_WEIGHTS_BYTES
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder, require_file, write_atomically
+from histoaudit.core.files import MAX_WEIGHTS_BYTES, make_output_folder, require_file, write_atomically
 from histoaudit.core.nuclei import LightRecipe, SegmenterCard, type_names
 from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import RANDOM_WEIGHTS

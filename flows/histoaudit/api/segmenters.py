@@ -5,9 +5,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from histoaudit.api.weights import MAX_WEIGHTS_BYTES
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import require_file
+from histoaudit.core.files import MAX_WEIGHTS_BYTES, require_file
 from histoaudit.core.nuclei import PUBLISHED_HOVERNET, WATERSHED, FeatureSource
 from histoaudit.study.cohort import locate
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from histoaudit.core.files import file_sha256
+from histoaudit.core.files import MAX_WEIGHTS_BYTES, file_sha256
 from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Product, Stage
@@ -13,7 +13,6 @@ from histoaudit.study.loading import Study
 from histoaudit.study.model_specs import IMAGENET, BagSpec, GivenSpec, ModelSpec, NetworkSpec
 
 INITIAL_WEIGHTS = Stage("initial_weights", version=1)
-MAX_WEIGHTS_BYTES = 2 << 30
 
 
 def stage_model(

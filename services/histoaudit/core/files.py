@@ -13,6 +13,7 @@ from typing import BinaryIO, TextIO
 
 from histoaudit.core.errors import InputError, StoreError
 
+MAX_WEIGHTS_BYTES = 2 << 30
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
