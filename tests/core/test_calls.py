@@ -107,6 +107,14 @@ def test_a_fault_of_the_servers_is_told_to_neither_caller_nor_log(kind, fault, t
     assert of_call[-1]["code"] == error.code().name
 
 
+def test_a_call_that_cannot_be_recorded_fails_without_saying_where(tmp_path, monkeypatch):
+    monkeypatch.setattr(Toy, "finished", lambda *_: raising(OSError(SECRET))())
+    with serving_toy(tmp_path, lambda: None) as (_, channel):
+        error = refusal(channel)
+
+    assert (error.code(), SECRET in error.details()) == (grpc.StatusCode.INTERNAL, False)
+
+
 def test_a_request_id_is_passed_along_calls_unless_it_is_free_text(tmp_path, log_lines):
     inner, given_id = Waiting(settings_in(tmp_path)), str(uuid.uuid4())
     inner.release.set()

@@ -1,11 +1,13 @@
 """Mutual TLS, on loopback."""
 
 import shutil
+import ssl
 import stat
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import grpc
+import httpx
 import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
@@ -127,6 +129,16 @@ def test_the_health_port_needs_no_certificate_and_does_no_work(issued, tmp_path)
         assert TOY in ProtoReflectionDescriptorDatabase(channel).get_services()
         with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
             send(channel)
+
+
+def test_metrics_need_a_certificate_once_the_server_has_one(issued, tmp_path):
+    listen, own = f"127.0.0.1:{free_port()}", issued.caller("score")
+    context = ssl.create_default_context(cafile=own / "ca.crt")
+    with secured(tmp_path, issued.service, metrics_listen=listen):
+        with pytest.raises(httpx.TransportError):
+            httpx.get(f"https://{listen}/metrics", verify=context, trust_env=False)
+        context.load_cert_chain(own / "tls.crt", own / "tls.key")
+        assert "histoaudit_ready" in httpx.get(f"https://{listen}/metrics", verify=context, trust_env=False).text
 
 
 def test_a_socket_is_its_owners_alone(tmp_path_factory):

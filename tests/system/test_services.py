@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from histoaudit.core.addresses import require_protected
 from histoaudit.core.client import Client
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.server import serving
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import read_manifest
 from histoaudit.core.tables import get_table
@@ -23,10 +25,12 @@ from histoaudit.flows.prefect_server import temporary_server
 from histoaudit.phantom.files import write_svs
 from histoaudit.v1 import common_pb2
 from histoaudit.v1.inference_pb2 import ScoreTilesRequest
+from histoaudit.v1.statistics_pb2 import CompareModelsRequest
 from histoaudit.v1.tiling_pb2 import SlideSource, TileSlideRequest
 from histoaudit.v1.training_pb2 import TrainingRecipe, TrainModelRequest
 from tests.support.cohorts import phantom_pixels
 from tests.support.servers import free_port, services
+from tests.support.toy_services import Waiting, settings_in, until
 
 RECIPE = TileRecipe(size_px=64, mpp=1)
 
@@ -123,13 +127,20 @@ def test_work_stops_when_its_caller_goes_away(slide, store, tiles, tmp_path):
     assert not list(tmp_path.glob("store/local/manifests/*"))
 
 
-def test_a_served_service_has_health_and_reflection(tmp_path):
+def test_a_served_service_has_health_reflection_and_a_log_of_json_until_it_has_drained(tmp_path):
     with services(["statistics"], {"HISTOAUDIT_STORE": str(tmp_path)}, tmp_path) as addresses:
         channel = grpc.insecure_channel(addresses["statistics"])
         request = health_pb2.HealthCheckRequest(service="histoaudit.v1.StatisticsService")
 
         assert health_pb2_grpc.HealthStub(channel).Check(request).status == health_pb2.HealthCheckResponse.SERVING
         assert "histoaudit.v1.StatisticsService" in ProtoReflectionDescriptorDatabase(channel).get_services()
+        with Client(addresses) as client, pytest.raises(InputError) as refused:
+            client.call(CompareModelsRequest())
+
+    lines = (tmp_path / "statistics.log").read_text().splitlines()
+    events = [json.loads(line) for line in lines if not line.startswith("Serving")]
+    assert [each["event"] for each in events] == ["serving", "call", "draining"]
+    assert (events[1]["reason"], refused.value.field) == ("invalid_value", "contenders")
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "example.invalid:1"])
@@ -138,10 +149,10 @@ def test_only_loopback_addresses_are_accepted(address):
         require_protected(address, None)
 
 
-def test_the_flow_retries_until_a_service_is_back(slide, store, tmp_path, monkeypatch):
+def test_the_flow_retries_until_a_service_is_back_and_waits_while_it_is_busy(slide, store, tmp_path, monkeypatch):
     from prefect import flow
 
-    from histoaudit.flows.calls import fan_out
+    from histoaudit.flows.calls import RETRY_DELAYS_S, fan_out
     from histoaudit.flows.launch import connected
     from histoaudit.flows.session import Session
 
@@ -149,6 +160,8 @@ def test_the_flow_retries_until_a_service_is_back(slide, store, tmp_path, monkey
     env = {"HISTOAUDIT_STORE": str(tmp_path / "store"), "HISTOAUDIT_SLIDE_ROOTS": str(slide.parent)}
     client = Client({"tiling": f"127.0.0.1:{port}"})
     monkeypatch.setattr(client, "call", lambda *args, call=client.call: attempts.append(1) or call(*args))
+    monkeypatch.setattr("histoaudit.core.client.LAST_BACKOFF_S", 0.01)
+    busy = Waiting(settings_in(tmp_path, parallel_calls=1, queued_calls=0))
 
     def run_flow():
         with temporary_server() as server, connected(server), Session(store, client).active():
@@ -159,6 +172,9 @@ def test_the_flow_retries_until_a_service_is_back(slide, store, tmp_path, monkey
         result = pool.submit(run_flow)
         while len(attempts) < 2 and not result.done():
             time.sleep(0.1)
+        with busy.queue.turn(), serving({"tiling": busy}, f"127.0.0.1:{port}"):
+            until(lambda: len(busy.codes) > 2 * len(RETRY_DELAYS_S) or result.done())
+            assert set(busy.codes) == {"RESOURCE_EXHAUSTED"}
         with services(["tiling"], env, tmp_path, port):
             assert result.result(120) == "tiling"
     assert len(attempts) > 1

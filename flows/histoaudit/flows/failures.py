@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from histoaudit.core import errors
 from histoaudit.core.errors import CallCancelledError, HistoauditError, StoreError, UnavailableError
+from histoaudit.core.logs import log_fault
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
 
@@ -40,6 +41,7 @@ def discreetly(store: Store, work: Callable[[], Result]) -> Result:
     except HistoauditError as error:
         failure = Failure(error=type(error).__name__, reason=error.reason, message=str(error), field=error.field)
     except Exception as error:  # a KeyError, say, quotes the patient that it missed
+        log_fault(error)
         message = "histoaudit has a fault. Please report it.\n" + "".join(traceback.format_exception(error))
         failure = Failure(error=HistoauditError.__name__, reason="internal", message=message)
     # Prefect sees this key, and a plain hash of a short message would give away the name in it.

@@ -7,8 +7,8 @@ Services keep no state. A call names its inputs in the object store, streams pro
 the name of its output. A repeated call finds that output and returns at once.
 
 Errors: INVALID_ARGUMENT is bad input, FAILED_PRECONDITION an unusable slide and DATA_LOSS a missing or
-damaged object; these are final. UNAVAILABLE may be retried. The trailing metadata key
-"histoaudit-reason" holds a stable code, such as "no_pixel_size".
+damaged object; these are final. UNAVAILABLE and RESOURCE_EXHAUSTED may be retried. The status's
+google.rpc.ErrorInfo holds a stable reason, such as "no_pixel_size", and its BadRequest the field at fault.
 """
 
 from collections import abc as _abc

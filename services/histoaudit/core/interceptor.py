@@ -12,7 +12,7 @@ import grpc
 from histoaudit.core import metrics
 from histoaudit.core.calls import REQUEST_ID_METADATA_KEY, Call, Caller
 from histoaudit.core.errors import CallCancelledError, HistoauditError
-from histoaudit.core.logs import frames_of, log_event
+from histoaudit.core.logs import log_event, log_fault
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.statuses import STATUS_METADATA_KEY, code_of, status_of
 
@@ -69,7 +69,10 @@ class CallInterceptor(grpc.ServerInterceptor):
             except Exception as error:
                 failure = self._expected(error, call)
             finally:
-                _record(servicer, call, failure, time.monotonic() - started)
+                try:
+                    _record(servicer, call, failure, time.monotonic() - started)
+                except Exception as error:  # a call that the access log lacks must not pass for a success
+                    failure = self._expected(error, call)
         if failure:
             status = status_of(failure, call.request_id, servicer.public)
             context.set_trailing_metadata((trailer, (STATUS_METADATA_KEY, status.SerializeToString())))
@@ -80,7 +83,7 @@ class CallInterceptor(grpc.ServerInterceptor):
             return error
         if type(error) is grpc.RpcError:  # the stream of requests broke off
             return call.ending() or CallCancelledError("The call was cancelled.", "cancelled")
-        log_event("fault", logging.ERROR, method=call.method, error=type(error).__name__, frames=frames_of(error))
+        log_fault(error, method=call.method)
         if self._owner_only:
             return HistoauditError(f"{type(error).__name__}: {error}", "internal")
         return HistoauditError(f"The service failed. Its log has request {call.request_id}.", "internal")

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sys
+import threading
 import traceback
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -13,7 +15,11 @@ log = logging.getLogger("histoaudit")
 
 def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:
     """Give only codes, counts, digests and pseudonyms: never a message, a file name or a patient id."""
-    log.log(level, event, extra={"fields": fields})
+    log.log(level, "%s %s", event, fields, extra={"fields": {"event": event, **fields}})
+
+
+def log_fault(error: BaseException, **fields: object) -> None:
+    log_event("fault", logging.ERROR, **fields, error=type(error).__name__, frames=frames_of(error))
 
 
 def frames_of(error: BaseException) -> list[str]:
@@ -25,7 +31,7 @@ def frames_of(error: BaseException) -> list[str]:
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         if (fields := getattr(record, "fields", None)) is not None and record.name == log.name:
-            said = {"event": record.msg, **fields}
+            said = dict(fields)
         else:  # libraries quote file names and headers, so only the place is kept
             said = {"event": "library_message", "logger": record.name, "at": f"{record.filename}:{record.lineno}"}
         if record.exc_info and (error := record.exc_info[1]):
@@ -42,3 +48,6 @@ def log_as_json() -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     log.setLevel(logging.INFO)
+    # Python would print the message of an exception that nothing caught.
+    sys.excepthook = lambda kind, error, trace: log_fault(error)
+    threading.excepthook = lambda caught: log_fault(caught.exc_value or caught.exc_type())

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from prometheus_client import Counter, Gauge, Histogram, start_http_server
 
-from histoaudit.core.addresses import cannot_listen, host_and_port, is_local, require_protected
-from histoaudit.core.tls import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE
+from histoaudit.core.addresses import cannot_listen, host_and_port, require_protected
+from histoaudit.core.tls import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, read_credentials
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600)
 
@@ -21,10 +21,12 @@ READY = Gauge("histoaudit_ready", "1 while the service can work.", ["service"])
 
 @contextmanager
 def serving_metrics(listen: str, tls_dir: Path | None) -> Iterator[None]:
-    """Plain HTTP on loopback, and mutual TLS anywhere else."""
+    """With mutual TLS if there are certificates; without them, on loopback only."""
     host, port = host_and_port(listen)
     require_protected(listen, tls_dir)
-    secure = tls_dir is not None and not is_local(listen)
+    secure = tls_dir is not None
+    if tls_dir:
+        read_credentials(tls_dir)  # to say what is wrong with them
     certificate, key, authority = (
         f"{tls_dir}/{name}" if secure else None for name in (CERTIFICATE_FILE, KEY_FILE, AUTHORITY_FILE)
     )

@@ -1,6 +1,5 @@
 """A gRPC server with health and reflection: on this machine only, or behind mutual TLS."""
 
-import logging
 import signal
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -59,7 +58,7 @@ def serving(servicers: Mapping[str, Servicer], listen: str, grace_s: float = 0) 
         stack.callback(status.drain)
         log_event("serving", address=address, services=list(by_name), tls=bool(tls_dir))
         yield address
-        log_event("draining", logging.INFO, grace_s=grace_s)
+        log_event("draining", grace_s=grace_s)
 
 
 def stop_signal() -> threading.Event:
