@@ -12,9 +12,10 @@ from uuid import UUID
 
 import grpc
 from prefect.client.orchestration import get_client
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, ObjectNotFound
 from prefect.flow_engine import run_flow
 
+from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
 from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.flow_runs import TAKEN, WAITING, FlowRun, FlowRuns
@@ -123,20 +124,19 @@ class Runner(Servicer):
     def _run(self, run: FlowRun, job: Job) -> None:
         CURRENT_JOB.set(job)
         began, operation = time.monotonic(), job.operation
-        with job.call.active():
-            with _logged():
-                with get_client(sync_client=True) as prefect:
-                    flow_run = prefect.read_flow_run(UUID(run.id))
-                try:
-                    run_flow(flow_of(job.started.method, self.settings.parallel_calls), flow_run, return_type="state")
-                except Abort:  # by the flow, which was told to stop, or by Prefect, where it is being cancelled
-                    job.stop("CANCELLED")
-            with _logged():
-                if job.stopped_as == "CANCELLED" or (job.stopped_as and not operation.ending()):
-                    self._release(run, operation, job.stopped_as)
-                state = ending.state if (ending := operation.ending()) else "QUEUED"
-                facts = {"tenant": run.tenant, "operation": run.operation, "method": job.started.method}
-                log_event("operation", **facts, state=state, seconds=round(time.monotonic() - began, 2))
+        with job.call.active(), _logged(), suppress(ObjectNotFound):  # if deleted as soon as it had its result
+            with get_client(sync_client=True) as prefect:
+                flow_run = prefect.read_flow_run(UUID(run.id))
+            try:
+                run_flow(flow_of(job.started.method, self.settings.parallel_calls), flow_run, return_type="state")
+            except Abort:  # by the flow, which was told to stop, or by Prefect, where it is being cancelled
+                job.stop("CANCELLED")
+        with Call(job.call.request_id).active(), _logged():  # the job's own call has ended
+            if job.stopped_as == "CANCELLED" or (job.stopped_as and not operation.ending()):
+                self._release(run, operation, job.stopped_as)
+            state = ending.state if (ending := operation.ending()) else "LEFT"
+            facts = {"tenant": run.tenant, "operation": run.operation, "method": job.started.method}
+            log_event("operation", logging.INFO, **facts, state=state, seconds=round(time.monotonic() - began, 2))
         job.is_over = True
         self._wake.set()
 

@@ -1,5 +1,6 @@
 """Operations' flow runs, through Prefect's REST API, so that the gateway's image needs no Prefect."""
 
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any
 
 import httpx
 
+from histoaudit.core.calls import current_call
 from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.logs import log_event
 from histoaudit.core.operations import Method
 
 DEPLOYMENT = "gateway"
@@ -19,7 +22,8 @@ FLOWS: dict[Method, str] = {
     "AuditTable": "histoaudit-audit-table",
 }
 WAITING, TAKEN = ("SCHEDULED",), ("PENDING", "RUNNING", "CANCELLING")
-TIMEOUT_S = 30
+TIMEOUT_S = 20
+RETRY_DELAYS_S = (0.2, 1)
 
 
 @dataclass(frozen=True)
@@ -81,18 +85,23 @@ class FlowRuns:
         self._call("DELETE", f"flow_runs/{run}")
 
     def _call(self, verb: str, path: str, body: object = None) -> Any:
-        """None for what does not exist."""
-        try:
-            response = self._http.request(verb, path, json=body)
-            if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.NO_CONTENT):
-                return None
-            return response.raise_for_status().json()
-        except (httpx.HTTPError, ValueError) as error:
-            raise UnavailableError(
-                f"The Prefect server did not answer ({type(error).__name__}). Check PREFECT_API_URL and "
-                "PREFECT_API_AUTH_STRING.",
-                "prefect_unavailable",
-            ) from None
+        """None for what does not exist. Prefect answers 503 while its database is busy, and expects a retry."""
+        for delay_s in (0, *RETRY_DELAYS_S):
+            current_call().sleep(delay_s)
+            try:
+                response = self._http.request(verb, path, json=body)
+                if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.NO_CONTENT):
+                    return None
+                if response.is_success:
+                    return response.json()
+                cause = f"status {response.status_code}"
+            except (httpx.HTTPError, ValueError) as error:
+                cause = type(error).__name__
+        log_event("prefect_unavailable", logging.WARNING, cause=cause)
+        raise UnavailableError(
+            f"The Prefect server did not answer ({cause}). Check PREFECT_API_URL and PREFECT_API_AUTH_STRING.",
+            "prefect_unavailable",
+        )
 
 
 def _tag(tenant: str) -> str:
