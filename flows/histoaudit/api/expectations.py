@@ -100,4 +100,5 @@ def _stage_file(store: Store, slide_path: str, path: Path, numbered: Sequence[st
         return Product({"drawn": put_table(store, table, "drawn")}, {"types": types})
 
     parameters = {**asdict(facts), "suffix": path.suffix.lower(), "types": numbered}
-    return DRAWN.run_once(store, {"file": file_sha256(path)}, parameters, compute).manifest
+    digest = file_sha256(path)
+    return DRAWN.run_once(store, {"file": digest}, parameters, compute, slide=digest).manifest

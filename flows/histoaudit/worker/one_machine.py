@@ -6,6 +6,7 @@ The worker is a process of its own, so that its work never holds up a status cal
 import fcntl
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -52,7 +53,8 @@ def serve_all(listen: str, settings: Settings, grace_s: float, stop: threading.E
         )
         bypass_proxy()
         settings = settings.model_copy(update={"access_log": settings.access_log or home / "access.log"})
-        with _kept_running(socket, grace_s, prefect, stop), serve_gateway(listen, settings, grace_s) as address:
+        worker = _kept_running(socket, home / "scratch", grace_s, prefect, stop)
+        with worker, serve_gateway(listen, settings, grace_s) as address:
             yield address
         if prefect.process.poll() is not None:
             raise UnavailableError(f"The Prefect server stopped. See {prefect.log}.", "prefect_unavailable")
@@ -60,7 +62,7 @@ def serve_all(listen: str, settings: Settings, grace_s: float, stop: threading.E
 
 @contextmanager
 def _own_folder(settings: Settings) -> Iterator[Path]:
-    """For Prefect's database and the access log. One server has it at a time."""
+    """For Prefect's database, the access log and the worker's temporary files. One server has it."""
     store = str(settings.store)
     home = Path(store).expanduser().absolute() / ".gateway"
     if "://" in store:
@@ -75,10 +77,15 @@ def _own_folder(settings: Settings) -> Iterator[Path]:
 
 
 @contextmanager
-def _kept_running(socket: str, grace_s: float, prefect: PrivateServer, stop: threading.Event) -> Iterator[None]:
+def _kept_running(
+    socket: str, scratch: Path, grace_s: float, prefect: PrivateServer, stop: threading.Event
+) -> Iterator[None]:
     def start() -> subprocess.Popen[bytes]:
+        shutil.rmtree(scratch, ignore_errors=True)  # a worker that was killed leaves its copies of slides
+        make_output_folder(scratch, PRIVATE_FOLDER)
         command = [sys.executable, "-m", "histoaudit.worker.process", socket, str(grace_s)]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        environment = os.environ | {"TMPDIR": str(scratch)}
+        return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 
     def watch() -> None:
         nonlocal worker

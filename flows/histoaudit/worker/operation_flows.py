@@ -7,9 +7,10 @@ from typing import Any
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf import json_format
 from google.protobuf.message import Message
-from prefect import Flow, flow
+from prefect import Flow, State, flow
 from prefect.client.orchestration import get_client
 from prefect.exceptions import Abort
+from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from histoaudit.core.errors import HistoauditError
@@ -31,11 +32,7 @@ WORK: dict[Method, Callable[[Job, Workspace, Any], Message]] = {
 }
 
 
-class OperationFailed(Exception):
-    """Holds only the reason code."""
-
-
-def flow_of(method: Method, parallel_calls: int) -> Flow[[str, str], None]:
+def flow_of(method: Method, parallel_calls: int) -> Flow[[str, str], Any]:
     runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
     return flow(name=FLOWS[method], persist_result=False, task_runner=runner)(operation_flow)
 
@@ -49,19 +46,20 @@ def register_deployments() -> dict[Method, str]:
         }
 
 
-def operation_flow(tenant: str, operation: str) -> None:
+def operation_flow(tenant: str, operation: str) -> State[Any] | None:
     job, failure = CURRENT_JOB.get(), None
     try:
         _perform(job)
     except Exception as error:
         failure = _expected(error)
     job.call.end()  # or Prefect would wait for the calls that are still under way
-    # Raised out here, so that the original, which may name a patient, is not their context.
     if failure and job.stopped_as:
-        raise Abort  # the worker sets the state
+        raise Abort  # out here, so that no message is its context; the worker sets the state
     if failure:
+        log_event("operation_failed", operation=operation, reason=failure.reason)
         job.operation.fail(failure)
-        raise OperationFailed(failure.reason)
+        return Failed(message=failure.reason)
+    return None
 
 
 def _perform(job: Job) -> None:

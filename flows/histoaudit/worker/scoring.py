@@ -79,15 +79,13 @@ def _of_pixels(
             raise no_tiles(predictor, annotation)
     except SlideError as error:
         raise SlideError(f"{address}: {error}", error.reason, "slide") from None
-    digest = tiling.inputs["slide"]
-    tiles = tiles[wanted].reset_index(drop=True).assign(tile_object=tiling.objects["tiles"], patient="", slide=digest)
+    own = dict.fromkeys(("patient", "slide"), tiling.inputs["slide"])  # so that no other slide shares its tables
+    tiles = tiles[wanted].reset_index(drop=True).assign(tile_object=tiling.objects["tiles"], **own)
     if predictor.bags:
         encoding = EncodeTilesRequest(encoder=predictor.bags.encoder, tiles=put_tile_list(store, tiles, recipe))
         scores = _by_heads(job, model, gather(fan_out("Encoding tiles", [encoding]), "index", "feature_index"))
     else:
-        scoring = ScoreTilesRequest(
-            models=model.models, tiles=put_tile_list(store, tiles, recipe, ["patient", "slide"])
-        )
+        scoring = ScoreTilesRequest(models=model.models, tiles=put_tile_list(store, tiles, recipe, list(own)))
         scores = gather(fan_out("Scoring tiles", [scoring]), "tiles", "scores")["score"].to_numpy()
     return ScoredSlide(
         model,
