@@ -87,6 +87,9 @@ def _kept_running(
         environment = os.environ | {"TMPDIR": str(scratch)}
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 
+    prefect.wait_until_ready()
+    worker = start()
+
     def watch() -> None:
         nonlocal worker
         while not stop.wait(LOOK_EVERY_S):
@@ -98,8 +101,7 @@ def _kept_running(
                     worker = start()
         worker.terminate()  # it drains while the gateway does
 
-    prefect.wait_until_ready()
-    worker, watcher = start(), threading.Thread(target=watch, name="histoaudit-watch")
+    watcher = threading.Thread(target=watch, name="histoaudit-watch")
     try:
         _wait_until_ready(worker, socket, stop)
         watcher.start()
