@@ -136,7 +136,7 @@ def register_model(folder: Path, name: str, task: str | None, model: str | None,
     operation = file.read_text().strip() if file.is_file() else folder.as_posix()
     with open_gateway() as gateway:
         return gateway.register_model(
-            pb.RegisterModelRequest(operation=operation, name=name, task=task, model=model, replace=replace)
+            pb.RegisterModelRequest(operation=operation, name=name, task=task or "", model=model or "", replace=replace)
         )
 
 

@@ -34,10 +34,15 @@ def upload(connection: Connection, path: Path, on_progress: OnProgress) -> str:
 
     def resume() -> pb.Upload:
         held = connection.call(connection.gateway.GetUpload, pb.GetUploadRequest(sha256=sha256)).upload
-        return held if held.complete else connection.gateway.UploadFile(messages(held.stored_bytes)).upload
+        if held.complete or held.stored_bytes > reached_bytes:
+            return held  # progress earns new patience, so that hours on a poor line do not use it up
+        return connection.gateway.UploadFile(messages(held.stored_bytes)).upload
 
-    if not connection.persistently(resume).complete:
-        raise InputError(f"{path}: changed while it was being sent. Send it once it is whole.", "file_changed")
+    reached_bytes = 0
+    while not (held := connection.persistently(resume)).complete:
+        if held.stored_bytes <= reached_bytes:
+            raise InputError(f"{path}: changed while it was being sent. Send it once it is whole.", "file_changed")
+        reached_bytes = held.stored_bytes
     return sha256
 
 

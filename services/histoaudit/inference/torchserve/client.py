@@ -45,8 +45,8 @@ _REQUEST_FILE = """
     }
 """
 _pool = descriptor_pool.DescriptorPool()
-_pool.Add(text_format.Parse(_REQUEST_FILE, descriptor_pb2.FileDescriptorProto()))  # type: ignore[no-untyped-call]
-_Request: Callable[..., Message] = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Request"))  # type: ignore[no-untyped-call]
+_pool.Add(text_format.Parse(_REQUEST_FILE, descriptor_pb2.FileDescriptorProto()))
+_Request: Callable[..., Message] = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Request"))
 
 
 class TorchServe:
