@@ -55,7 +55,8 @@ class CallInterceptor(grpc.ServerInterceptor):
 
     @contextmanager
     def _handling(self, servicer: Servicer, method: str, context: grpc.ServicerContext) -> Iterator[None]:
-        call, started, failure = _call_of(method, context), time.monotonic(), None
+        call, started = _call_of(method, context), time.monotonic()
+        failure: HistoauditError | None = None
         trailer = (REQUEST_ID_METADATA_KEY, call.request_id)
         context.set_trailing_metadata((trailer,))
         with call.active():
@@ -90,7 +91,7 @@ class CallInterceptor(grpc.ServerInterceptor):
 
 
 def _call_of(method: str, context: grpc.ServicerContext) -> Call:
-    given = str(dict(context.invocation_metadata()).get(REQUEST_ID_METADATA_KEY, ""))  # type: ignore[arg-type]
+    given = str(dict(context.invocation_metadata()).get(REQUEST_ID_METADATA_KEY, ""))
     remaining_s = context.time_remaining()
     call = Call(
         given if REQUEST_ID.fullmatch(given) else "", remaining_s if remaining_s < NO_DEADLINE_FROM_S else None, method

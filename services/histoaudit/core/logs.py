@@ -13,7 +13,7 @@ from histoaudit.core.calls import current_call
 log = logging.getLogger("histoaudit")
 
 
-def log_event(event: str, level: int = logging.INFO, **fields: object) -> None:
+def log_event(event: str, level: int = logging.INFO, /, **fields: object) -> None:
     """Give only codes, counts, digests and pseudonyms: never a message, a file name or a patient id."""
     log.log(level, "%s %s", event, fields, extra={"fields": {"event": event, **fields}})
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -116,7 +117,8 @@ def _by_certificate(settings: Settings) -> Identify:
     from histoaudit.core.certificates import caller_in  # a run without TLS is spared the import
 
     def identify(context: grpc.ServicerContext, servicer: Servicer) -> Caller:
-        return caller_in(next(iter(context.auth_context()["x509_pem_cert"])), settings.revoked_certificates)
+        peer: Any = context.auth_context()
+        return caller_in(peer["x509_pem_cert"][0], settings.revoked_certificates)
 
     return identify
 

@@ -14,12 +14,14 @@ import re
 import secrets
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from histoaudit.core.blobs import Blobs, open_blobs
 from histoaudit.core.errors import InputError, StoreError
 from histoaudit.core.schema import Schema, SchemaT
 from histoaudit.core.settings import Settings
+
+Record = TypeVar("Record", bound=Schema)
 
 FORMAT = 1
 SECRET_BYTES = 32
@@ -155,7 +157,7 @@ class Store:
         self._blobs.put(key, io.BytesIO(data), len(data))
         return key
 
-    def create_json(self, record: SchemaT, key: str) -> SchemaT:
+    def create_json(self, record: Record, key: str) -> Record:
         """Store a record unless `key` is taken. Returns the one that is there afterwards."""
         self._parse(key)
         self._blobs.create(key, encode_json(record))
