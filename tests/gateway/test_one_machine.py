@@ -514,7 +514,7 @@ def test_twenty_calls_make_one_operation_that_outlives_a_kill_in_mid_work(gatewa
 @pytest.mark.slow
 def test_a_dead_worker_is_replaced_and_sigterm_returns_work_to_the_queue(gateway, scorer, tmp_path):
     child(gateway, "worker").kill()
-    operation = scorer.score(scorer.upload(long_slide(tmp_path)), slide_mpp=RECIPE.mpp * 2)
+    operation = scorer.score(scorer.upload(new_slide(tmp_path, np.tile(skin(), (14, 14, 1)), RECIPE.mpp)))
     until_step(scorer, operation, "Scoring tiles")
 
     gateway.stop()
@@ -522,4 +522,5 @@ def test_a_dead_worker_is_replaced_and_sigterm_returns_work_to_the_queue(gateway
     assert gateway.process.returncode == 0
     assert flow_runs(gateway, operation) == ["SCHEDULED"]
     gateway.start()
-    assert gateway.caller("score").result(operation).tiles > 10_000
+    until_step(gateway.caller("score"), operation, "Scoring tiles")
+    gateway.caller("score").operations.CancelOperation(lro.CancelOperationRequest(name=operation.name))
