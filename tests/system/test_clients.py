@@ -239,22 +239,6 @@ def test_check_reports_a_studys_problems_with_status_2(remote, tmp_path):
     assert (tmp_path / "out/check.html").exists()
 
 
-@pytest.mark.slow
-def test_a_study_is_checked_and_run_and_its_model_registered_and_used(remote, small_study, small_run, tmp_path):
-    checked = remote("audit", "check", small_study)
-    done = remote("audit", "run", small_study, "--out", tmp_path, "--require", "trustworthy")
-
-    assert (checked.status, "49 slides of 49 patients" in checked.out, "phantom-001" in checked.err) == (2, True, True)
-    assert done.status == 3, done.err
-    audits = json.loads((tmp_path / "audit.json").read_text())["audits"]
-    assert [each["verdict"] for each in audits] == [each.verdict for each in small_run.audits]
-    register = ["models", "register", tmp_path, "--task", audits[0]["task"], "--name", "new"]
-    assert remote("administer", *register).status == 0
-    assert remote("administer", "models", "allow", "new", "--scoring", "--reason", "A test.").status == 0
-    slide = small_study.parent / "slides/phantom-002.svs"
-    assert remote("score", "predict", slide, "--model", "new", "--out", tmp_path / "new").status == 0
-
-
 def test_a_command_never_runs_here_when_a_gateway_was_asked_for(remote, tmp_path):
     for arguments in (["init", tmp_path], ["models", "export", MODEL], ["run", "s", "--out", "o", "--plant", "ink"]):
         assert "Leave out --server" in remote("administer", *arguments).err

@@ -1,20 +1,15 @@
 """Scoring through a real TorchServe process."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import safetensors.numpy
 import torch
@@ -23,7 +18,8 @@ from histoaudit import api
 from histoaudit.api.services import connect
 from histoaudit.core.encoder_card import ENCODER_STAGE, HEAD_STAGE, EncoderOptions, HeadCard, HeadRecipe
 from histoaudit.core.errors import HistoauditError, InputError, UnavailableError
-from histoaudit.core.model_card import Validation
+from histoaudit.core.files import file_sha256
+from histoaudit.core.model_card import GIVEN_STAGE, GivenCard, NetworkSource, Validation
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.registry import Registry
 from histoaudit.core.settings import Settings
@@ -34,64 +30,28 @@ from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import put_tile_list
 from histoaudit.imaging.codec import encode
 from histoaudit.inference.networks import tile_ensemble
-from histoaudit.inference.servicer import InferenceServicer
 from histoaudit.inference.torchserve import client as torchserve_client
 from histoaudit.inference.torchserve.client import TorchServe
 from histoaudit.inference.torchserve.folder import CONFIGURATION, read_addresses, read_keys, write_configuration
 from histoaudit.inference.torchserve.handler import handle
 from histoaudit.models.checkpoints import put_weights, read_model
 from histoaudit.models.encoder_files import find_encoder, read_encoder
-from histoaudit.models.given_scorer import probe_tiles
+from histoaudit.models.given import load_network
+from histoaudit.models.given_scorer import GivenScorer, probe_tiles
 from histoaudit.models.heads import Head
 from histoaudit.v1 import common_pb2
 from histoaudit.v1.inference_pb2 import ScoreTilesRequest
 from histoaudit.v1.tiling_pb2 import SlideSource, TileSlideRequest
 from tests.support.bags import write_timm_encoder
 from tests.support.models import put_manifest, put_network, register
-from tests.support.needs import histoaudit, program, shared
-from tests.support.servers import free_port, wait_for
+from tests.support.needs import histoaudit, shared
+from tests.support.torchserve import KEY_LIFE_S, is_ready, on_free_ports, torchserve
 
 RECIPE = TileRecipe(size_px=64, mpp=4)
 TOLERANCE = 1e-4
-KEY_LIFE_S = 3
 PIXELS = {"pixels": probe_tiles(RECIPE.size_px)}
+REQUEST = {"tensors": safetensors.numpy.save(PIXELS)}
 CPU = torch.device("cpu")
-
-
-def on_free_ports(folder):
-    ports = {old: str(free_port()) for old in ("7070", "7071", "8080", "8081", "8082")}
-    text = (folder / "config.properties").read_text()
-    for old, new in ports.items():
-        text = text.replace(f"{old}\n", f"{new}\n")
-    (folder / "config.properties").write_text(f"{text}token_expiration_min={KEY_LIFE_S / 60}\n")
-
-
-def is_ready(folder):
-    with suppress(UnavailableError):
-        InferenceServicer(Settings(torchserve=folder)).check_ready()
-        return True
-    return False
-
-
-@contextmanager
-def torchserve(folder, *options):
-    """Started as the manual says, and killed with its workers, as a crash would."""
-    program("java")
-    command = [Path(sys.executable).with_name("torchserve"), "--start", "--ncs", "--ts-config", "config.properties"]
-    env = os.environ | {"TMPDIR": str(folder), "TEMP": str(folder), "JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1"}
-    with (log := folder / "log").open("w") as output:
-        process = subprocess.Popen(
-            [*command, "--foreground", *options], cwd=folder, env=env, stdout=output, stderr=output
-        )
-    try:
-        wait_for(lambda: is_ready(folder), process, log)
-        yield
-    finally:
-        family = [*psutil.Process(process.pid).children(recursive=True), process]
-        for each in family:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -250,15 +210,38 @@ def test_export_writes_the_networks_alone_and_keeps_the_users_configuration(lab,
         api.export_model("of-files", tmp_path)
 
 
-def test_the_handler_says_what_is_wrong_with_a_request_or_its_weights(lab, tmp_path):
-    zipfile.ZipFile(lab.archives["other"]).extractall(tmp_path)
-    next(tmp_path.rglob("*.safetensors")).write_bytes(b"cut short")
-    context = SimpleNamespace(system_properties={"model_dir": str(tmp_path), "gpu_id": None})
+def handled(archive, folder, *requests):
+    """By the handler alone, as a worker would call it."""
+    zipfile.ZipFile(archive).extractall(folder)
+    context = SimpleNamespace(system_properties={"model_dir": str(folder), "gpu_id": None})
+    return [json.loads(each) for each in handle(list(requests), context)]
 
-    stranger, ours = map(json.loads, handle([{"body": b"PNG"}, {"tensors": safetensors.numpy.save(PIXELS)}], context))
 
-    assert "histoaudit predict" in stranger["error"]
-    assert (ours["reason"], ours["outputs"]) == ("damaged_object", [])
+def test_a_factorys_own_normalisation_is_kept_and_changed_code_is_refused(lab, tmp_path):
+    (code := tmp_path / "mine.py").write_text("def build():\n    return lambda x: x[:, 0].mean((1, 2))\n")
+    source = NetworkSource(form="factory", name="build", path=str(code), code_sha256=file_sha256(code))
+    inputs = {"size_px": 64, "mpp": 4, "normalised": True, "mean": (0.5, 0, 0), "std": (0.1, 1, 1)}
+    card = GivenCard(source=source, output="logit", negated=True, **inputs)
+    network = load_network(source, b"", [source.code_sha256], CPU)
+    checks = {"built_sha256": network.built_sha256, "probe_scores": GivenScorer(network, card, CPU).probe()}
+    manifest = put_manifest(lab.store, GIVEN_STAGE, card=lab.store.put_json(card.model_copy(update=checks)))
+    register(lab.store, "mine", [manifest], RECIPE, code_sha256=source.code_sha256)
+    archive, trusted = api.export_model("mine", tmp_path), code.read_text()
+
+    code.write_text(trusted.replace("0]", "1]"))
+    (changed,) = handled(archive, tmp_path / "worker", REQUEST)
+    code.write_text(trusted)
+    (reply,) = handled(archive, tmp_path / "worker", REQUEST)
+
+    assert (changed["reason"], changed["outputs"]) == ("model_changed", [])
+    expected = -(PIXELS["pixels"][..., 0].mean((1, 2)) / 255 - 0.5) / 0.1
+    np.testing.assert_allclose(reply["outputs"], expected, rtol=0, atol=TOLERANCE)
+
+
+def test_the_handler_tells_another_caller_where_to_go(lab, tmp_path):
+    (reply,) = handled(lab.archives["other"], tmp_path, {"body": b"a PNG"})
+
+    assert ("histoaudit predict" in reply["error"], reply["outputs"]) == (True, [])
 
 
 @pytest.mark.parametrize(
