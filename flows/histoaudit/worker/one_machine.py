@@ -113,6 +113,7 @@ def _kept_running(
             worker.wait(grace_s + EXIT_WITHIN_S)
         worker.kill()
         worker.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _wait_until_ready(worker: subprocess.Popen[bytes], socket: str, stop: threading.Event) -> None:

@@ -1,6 +1,5 @@
 """A Prefect flow, with a deployment, for each kind of operation. Prefect sees ids and reason codes, and no more."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from histoaudit.core.errors import HistoauditError
 from histoaudit.core.flow_runs import DEPLOYMENT, FLOWS
 from histoaudit.core.gateway_messages import REQUEST_TYPES
-from histoaudit.core.logs import frames_of, log_event
+from histoaudit.core.logs import log_event, log_fault
 from histoaudit.core.operations import Ending, Method, StoredRequest
 from histoaudit.flows.failures import StoredFailure
 from histoaudit.worker.audits import audit_table, run_study, validate_study
@@ -78,5 +77,5 @@ def _perform(job: Job) -> None:
 def _expected(error: Exception) -> HistoauditError:
     if isinstance(error, HistoauditError):
         return error
-    log_event("fault", logging.ERROR, error=type(error).__name__, frames=frames_of(error))
+    log_fault(error)
     return HistoauditError("The worker failed.", "internal")

@@ -45,3 +45,4 @@ if __name__ == "__main__":
     log_as_json()
     with serve_worker(sys.argv[1], load_settings(), float(sys.argv[2]), is_alone=True):
         stop_signal().wait()
+    os._exit(0)  # all is recorded, and unloading torch and Prefect takes seconds

@@ -19,7 +19,7 @@ from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
 from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.flow_runs import TAKEN, WAITING, FlowRun, FlowRuns
-from histoaudit.core.logs import frames_of, log_event
+from histoaudit.core.logs import log_event, log_fault
 from histoaudit.core.operations import Method, StoredOperation, now
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
@@ -177,4 +177,4 @@ def _logged() -> Iterator[None]:
     except HistoauditError as error:
         log_event("worker_waits", logging.WARNING, reason=error.reason)
     except Exception as error:
-        log_event("fault", logging.ERROR, error=type(error).__name__, frames=frames_of(error))
+        log_fault(error)

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from histoaudit.core.calls import current_call
-from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.errors import BusyError, InputError, UnavailableError
 from histoaudit.core.logs import log_event
 from histoaudit.core.operations import Method
 
@@ -22,8 +22,8 @@ FLOWS: dict[Method, str] = {
     "AuditTable": "histoaudit-audit-table",
 }
 WAITING, TAKEN = ("SCHEDULED",), ("PENDING", "RUNNING", "CANCELLING")
-TIMEOUT_S = 20
-RETRY_DELAYS_S = (0.2, 1)
+TIMEOUT_S = 30
+MAX_ATTEMPTS, RETRY_STEP_S = 12, 0.05
 
 
 @dataclass(frozen=True)
@@ -85,19 +85,23 @@ class FlowRuns:
         self._call("DELETE", f"flow_runs/{run}")
 
     def _call(self, verb: str, path: str, body: object = None) -> Any:
-        """None for what does not exist. Prefect answers 503 while its database is busy, and expects a retry."""
-        for delay_s in (0, *RETRY_DELAYS_S):
-            current_call().sleep(delay_s)
+        """None for what does not exist. Prefect answers 503 whenever two writers meet, and expects a retry."""
+        for attempt in range(MAX_ATTEMPTS):
             try:
                 response = self._http.request(verb, path, json=body)
-                if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.NO_CONTENT):
+                if (status := response.status_code) in (httpx.codes.NOT_FOUND, httpx.codes.NO_CONTENT):
                     return None
                 if response.is_success:
                     return response.json()
-                cause = f"status {response.status_code}"
+                cause, is_busy = f"status {status}", status == httpx.codes.SERVICE_UNAVAILABLE
             except (httpx.HTTPError, ValueError) as error:
-                cause = type(error).__name__
+                cause, is_busy = type(error).__name__, False
+            if attempt and not is_busy:  # a connection that had been closed deserves one more try
+                break
+            current_call().sleep(RETRY_STEP_S * attempt)
         log_event("prefect_unavailable", logging.WARNING, cause=cause)
+        if is_busy:
+            raise BusyError("The queue of operations is overloaded. Try again later.", "prefect_busy")
         raise UnavailableError(
             f"The Prefect server did not answer ({cause}). Check PREFECT_API_URL and PREFECT_API_AUTH_STRING.",
             "prefect_unavailable",
