@@ -10,6 +10,7 @@ import pytest
 import timm
 import torch
 import torchvision
+import yaml
 from captum.attr import FeatureAblation, GuidedGradCam
 from hypothesis import given
 from hypothesis import strategies as st
@@ -25,7 +26,8 @@ from histoaudit.models.device import on_device
 from histoaudit.models.given import Network
 from histoaudit.models.given_scorer import GivenScorer, probe_tiles
 from histoaudit.study.loading import load_study
-from tests.support.given_models import CARD, FORMS, SIZE_PX, small_network, write_study
+from histoaudit.study.study_file import read_study_file
+from tests.support.given_models import CARD, FORMS, SIZE_PX, TISSUE, small_network, write_study
 from tests.support.nuclei import needs_gpu
 
 CPU = torch.device("cpu")
@@ -133,6 +135,8 @@ def test_a_name_and_a_lightning_checkpoint_give_the_networks_own_scores(store, f
         ({"file": "small.onnx", "classes": []}, "name the class of each"),
         ({"file": "small.onnx", "classes": ["normal", "cancer"]}, "none of its classes"),
         ({"file": "small.onnx", "classes": [], "positive": "cancer"}, "a high score means 'cancer'"),
+        ({"file": "small.onnx", "classes": [], "positive": "benign", "aggregate": "max"}, "looks for 'benign'"),
+        ({"torchvision": "googlenet", "weights": "small.pth"}, "transform_input"),
         ({"file": "small.onnx", "threshold": 2}, "between 0 and 1"),
         ({"file": "small.onnx", "tasks": ["other"]}, "which the study does not have"),
         ({"file": "small.onnx", "meen": 1}, "unknown key 'models.0.meen'; did you mean 'mean'"),
@@ -186,19 +190,44 @@ def test_a_change_to_anything_that_a_factory_reads_makes_it_another_model(store,
         before.scorer(CPU)
 
 
-def test_a_vendors_card_is_read_beside_its_files_and_cannot_name_code(store, folder):
+def test_a_vendors_card_is_read_beside_its_files(store, folder):
     (folder / "vendor").mkdir()
-    shutil.copy(folder / "small.pt", folder / "vendor/v.pt")
+    for name in folder.glob("small.onnx*"):
+        name.rename(folder / "vendor" / name.name)
     (folder / "vendor/card.yaml").write_text(
-        "file: v.pt\nbatch_size: 2\noutput: logit\nclasses: [benign, tumour]\nthreshold: 0.9\ntrained_on: none"
+        "file: small.onnx\noutput: logit\nclasses: [benign, tumour]\nthreshold: 0.9\ntrained_on: None"
     )
 
     card = stage(store, folder, {"card": "vendor/card.yaml", "threshold": 0.25}).card
 
     assert (card.positive_output, card.threshold_logit) == (1, pytest.approx(np.log(1 / 3)))
-    (folder / "vendor/card.yaml").write_text("factory: ../my_model.py:build\noutput: logit")
-    with pytest.raises(InputError, match="no 'factory'"):
-        stage(store, folder, {"card": "vendor/card.yaml"})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        {"factory": "my_model.py:build", "output": "logit"},
+        {"file": "small.pt", "output": "logit"},
+        {"file": "small.pt2", "output": "logit"},
+        {"features": "h5", "head": {"factory": "my_model.py:build", "output": "logit"}},
+        {"features": "h5", "head": {"file": "small.pt", "output": "logit"}},
+    ],
+)
+def test_only_the_study_file_can_name_a_program(tmp_path, code):
+    (tmp_path / "card.yaml").write_text(yaml.safe_dump(code))
+    entry = {"name": "m", "card": "card.yaml"}
+
+    with pytest.raises(InputError, match=r"card\.yaml: its '\w+' names a program"):
+        read_study_file(write_study(tmp_path, [entry]))
+    assert not read_study_file(write_study(tmp_path, [entry | code])).models[0].is_trained_here
+
+
+def test_one_threshold_is_not_applied_to_two_classes(store, folder):
+    tasks = {name: {"label": TISSUE["label"] | {"positive": name}} for name in CARD["classes"]}
+    study = load_study(write_study(folder, [{"name": "m", **CARD, **FORMS["onnx"], "threshold": 0.2}], tasks=tasks))
+
+    with pytest.raises(InputError, match="'threshold' can be of one class only"):
+        stage_model(store, study, study.spec.models[0], Settings(device="cpu"))
 
 
 @pytest.mark.filterwarnings("ignore:Setting backward hooks", "ignore:Input Tensor")

@@ -170,7 +170,7 @@ PAST_A_LIMIT = {
     "A scribble of 100,000 vertices": ("qupath.geojson", scribble, "cross over"),
     "YAML nested 10,000 deep": ("study.yaml", lambda: b"[" * 10_000, "nested over 20"),
     "YAML aliases of aliases": ("study.yaml", lambda: b"a: &a [1]\nb: &b [*a, *a]\nc: [*b, *b]", "alias inside"),
-    "A table's line of 100 MiB": ("table.csv", lambda: b"slide,patient\n" + b"x" * (100 << 20), "not valid CSV"),
+    "A table's line of 100 MiB": ("table.csv", lambda: b"slide,patient\n" + b"x" * (100 << 20), "has a line of over"),
     "A workbook of 300 MiB unpacked": ("table.xlsx", lambda: b" " * (300 << 20), "unpacked"),
     "A workbook with far cells": (
         "table.xlsx",

@@ -29,7 +29,7 @@ from histoaudit.study.outlines import OUTSIDE
 from histoaudit.study.own_scores import read_closed_scores, read_own_scores
 from histoaudit.study.spec import TaskSpec
 from histoaudit.study.tables import read_table
-from histoaudit.study.text import folded, listed
+from histoaudit.study.text import folded, is_unknown, listed
 from histoaudit.study.training_patients import seen_in_training
 
 GIVEN = Stage(GIVEN_STAGE, version=1)
@@ -53,9 +53,10 @@ def stage_given(
             if model.scores
             else None
         )
-        if own is not None and model.classes and len({card.positive_output for card in cards.values()}) > 1:
+        of_one_class = [key for key in ("scores", "threshold") if getattr(model, key) is not None]
+        if of_one_class and len({card.positive_output for card in cards.values()}) > 1:
             raise InputError(
-                "'scores' holds one class's scores. Name that class's task under 'tasks'.", "invalid_value"
+                f"'{of_one_class[0]}' can be of one class only. Name that class's task under 'tasks'.", "invalid_value"
             )
         seen = _seen(model, study)
         if model.closed:
@@ -116,6 +117,12 @@ def _card(study: Study, model: GivenSpec, source: NetworkSource, task: TaskSpec)
             f"none of its classes ({listed(model.classes)}) is '{task.classes.positive}'. Spell them as the task "
             "does, or name the tasks that it is for under 'tasks'.",
             "unknown_class",
+        )
+    if negated and model.aggregate == "max":  # the highest of the negated scores is the model's lowest
+        raise InputError(
+            f"'aggregate: max' looks for '{model.positive}', which is the task's negative class. Make it the task's "
+            "'positive'.",
+            "invalid_value",
         )
     threshold = model.threshold or 0.0
     if model.threshold is not None and not model.speaks_in_logits:
@@ -189,10 +196,12 @@ def _put(store: Store, card: GivenCard) -> str:
 
 
 def _seen(model: GivenSpec, study: Study) -> list[str] | None:
-    if model.trained_on is None or folded(model.trained_on) == NOBODY:
-        return None if model.trained_on is None else []
+    if model.trained_on is None or is_unknown(model.trained_on):
+        return None
+    if folded(model.trained_on) == NOBODY:
+        return []
     table = read_table(locate(model.trained_on, study.path), ["patient"], [])
-    return seen_in_training(table, "patient", study.slides["patient"].unique())
+    return seen_in_training(table, "patient", study.slides["patient"].unique(), study.slides["path"])
 
 
 def _digests(model: GivenSpec, study_path: Path) -> list[InputDigest]:

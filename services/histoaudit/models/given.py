@@ -27,6 +27,7 @@ from histoaudit.models.networks import Weights
 MAX_MESSAGE_CHARACTERS = 400
 # Members of a torch.export archive that are unpickled or linked, whatever torch is told.
 UNSAFE_MEMBERS = ("opaque_obj", "custom_obj", "aotinductor")
+MAY_RESCALE_INPUT = ("googlenet", "inception_v3")  # they do if fine-tuned from ImageNet, and not if trained anew
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,12 @@ def _from_factory(source: NetworkSource) -> tuple[Any, list[Path]]:
 
 def _by_name(source: NetworkSource) -> nn.Module:
     if source.form == "torchvision":
+        if source.name.lower() in MAY_RESCALE_INPUT:
+            raise InputError(
+                f"{source.name} may or may not rescale its input ('transform_input'), and its weights do not say. "
+                "Build it in a factory, as it was trained.",
+                "bad_model",
+            )
         network: nn.Module = torchvision.models.get_model(source.name, weights=None, num_classes=source.outputs)
         return network
     import timm

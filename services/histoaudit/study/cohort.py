@@ -86,7 +86,7 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     typed = table.filled("slide")
     regions = pd.DataFrame({"path": typed.map({name: locate_slide(name, table.source) for name in typed.unique()})})
     for name in REGION_COLUMNS[1:]:
-        regions[name] = _pixels(table, name)
+        regions[name] = pixels_in(table, name)
     if (empty := (regions["width"] <= 0) | (regions["height"] <= 0)).any():
         raise table.refusal(empty, lambda _: "'width' and 'height' must be above 0.", "empty_region")
     if (placeless := regions["path"].isin(slides["path"][slides["ready_made"]])).any():
@@ -111,7 +111,7 @@ def _users_columns(table: Table) -> pd.DataFrame:
     return pd.DataFrame({users_column(name): table.column(name) for name in table.cells.columns})
 
 
-def _pixels(table: Table, name: str) -> "pd.Series[float]":
+def pixels_in(table: Table, name: str) -> "pd.Series[float]":
     typed, values = table.filled(name), table.numbers(name)
     # 12.320 is a decimal only if the column has others that could not be thousands.
     grouped = typed.str.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}")

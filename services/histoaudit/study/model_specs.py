@@ -20,6 +20,10 @@ FORMS_BY_ENDING: dict[str, Form] = {".pt2": "export", ".onnx": "onnx"}
 MAX_MODELS = 50
 
 
+def form_of_file(name: str) -> Form:
+    return next((form for ending, form in FORMS_BY_ENDING.items() if name.lower().endswith(ending)), "torchscript")
+
+
 class TilesSpec(TileShape):
     reference: Name | None = None
 
@@ -109,8 +113,7 @@ class GivenSpec(BaseModelSpec):
 
     @property
     def form(self) -> Form:
-        by_ending = (form for ending, form in FORMS_BY_ENDING.items() if self.source.lower().endswith(ending))
-        return next(by_ending, "torchscript") if self.file else self.key  # type: ignore[return-value]
+        return form_of_file(self.file) if self.file else self.key  # type: ignore[return-value]
 
     @property
     def speaks_in_logits(self) -> bool:

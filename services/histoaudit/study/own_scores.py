@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.errors import InputError
-from histoaudit.study.cohort import locate_slide
+from histoaudit.study.cohort import locate_slide, pixels_in
 from histoaudit.study.tables import Table, read_table
 
 MIN_DISTINCT_SCORES = 3
@@ -21,8 +21,7 @@ def read_own_scores(path: Path, slides: pd.DataFrame, are_logits: bool) -> pd.Da
     own = pd.DataFrame({"slide": _slides_in(table, slides), "own_score": _scores_in(table, are_logits)})
     if table.has("x") or table.has("y"):
         for name in "xy":
-            table.filled(name)
-            own[name] = table.numbers(name).round().astype(int)
+            own[name] = pixels_in(table, name).round().astype(int)
     if (repeated := own.duplicated(own.columns.drop("own_score").tolist())).any():
         raise table.refusal(repeated, lambda _: "repeats a slide or tile. Tiles need 'x' and 'y'.", "repeated_slide")
     by_score = own.groupby("slide")["own_score"].median().sort_values(kind="stable").index

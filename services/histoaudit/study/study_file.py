@@ -8,11 +8,13 @@ import yaml
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import open_text
+from histoaudit.core.model_card import FORMS_THAT_ARE_CODE
 from histoaudit.core.schema import validate
 from histoaudit.study.cohort import locate
 from histoaudit.study.fields import as_list
-from histoaudit.study.model_specs import NOBODY
+from histoaudit.study.model_specs import NOBODY, form_of_file
 from histoaudit.study.spec import StudySpec
+from histoaudit.study.text import folded, is_unknown
 
 MAX_STUDY_BYTES = 256 << 10
 MAX_NESTING = 20
@@ -45,20 +47,33 @@ def read_study_file(path: Path) -> StudySpec:
 
 
 def _with_card(entry: Any, study_path: Path) -> Any:
-    """The study's own keys win over the card's. A card may come from a stranger, so it names no code."""
+    """The study's own keys win over the card's."""
     if not isinstance(entry, dict) or not isinstance(typed := entry.get("card"), str):
         return entry
-    card = _read_yaml(path := locate(typed, study_path))
-    if not isinstance(card, dict) or "factory" in card:
+    if not isinstance(card := _read_yaml(path := locate(typed, study_path)), dict):
+        raise InputError(f"{path}: is not a model card. Write 'key: value' pairs.", "invalid_value")
+    card = {key: value for key, value in card.items() if key not in entry}
+    if key := _key_of_code(card):
         raise InputError(
-            f"{path}: a model card holds 'key: value' pairs, and no 'factory'. Name a factory in the study file.",
-            "invalid_value",
+            f"{path}: its '{key}' names a program, which only the study file may do. If you trust the model's author, "
+            f"write '{key}' there too; otherwise ask for ONNX.",
+            "untrusted_code",
         )
     folder = PurePosixPath(typed.replace("\\", "/")).parent
     for key in FILES_IN_A_CARD:
-        if isinstance(value := card.get(key), str) and "://" not in value and (key, value) != ("trained_on", NOBODY):
-            card[key] = str(folder / value)
+        is_file = isinstance(value := card.get(key), str) and "://" not in value and not value.startswith("~")
+        if is_file and not (key == "trained_on" and (folded(card[key]) == NOBODY or is_unknown(card[key]))):
+            card[key] = str(folder / card[key].replace("\\", "/"))
     return card | {key: value for key, value in entry.items() if key != "card"}
+
+
+def _key_of_code(card: dict[Any, Any]) -> str | None:
+    """A card may come from a stranger, and its reader must see in their own file whatever will run."""
+    if card.get("factory"):
+        return "factory"
+    if card.get("file") and form_of_file(str(card["file"])) in FORMS_THAT_ARE_CODE:
+        return "file"
+    return "head" if isinstance(head := card.get("head"), dict) and _key_of_code(head) else None
 
 
 def _read_yaml(path: Path) -> Any:

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pandas as pd
@@ -118,13 +119,23 @@ def read_table(path: Path, required: Sequence[str], wanted: Collection[str] | No
         return _read_workbook(path, required, keep)
     try:
         with open_text(path, MAX_TABLE_BYTES) as file:
-            lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
+            lines = _lines(path, file)
             header_line, delimiter, header = _find_header(path, _readings(lines), required)
             reader = _reader(lines, delimiter, strict=True)
             remedy = f"Put quotation marks around any value that holds {delimiter!r}."
             return _read_rows(path, ((header_line + reader.line_num, cells) for cells in reader), header, keep, remedy)
     except csv.Error as error:
         raise InputError(f"{path}: is not valid CSV ({error}). Check its quotation marks.", "bad_table") from None
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    while line := file.readline(MAX_LINE_CHARACTERS + 1):
+        if len(line) > MAX_LINE_CHARACTERS:  # its rest would pass for a row
+            raise InputError(
+                f"{path}: has a line of over {MAX_LINE_CHARACTERS:,} characters. Keep the columns that are used.",
+                "too_large",
+            )
+        yield line
 
 
 def _from_frame(frame: pd.DataFrame, source: Path | str, required: Sequence[str]) -> Table:

@@ -1,19 +1,38 @@
 """Whether a model from elsewhere has seen the patients that it is tested on."""
 
+import re
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
-from histoaudit.core.errors import InputError
-from histoaudit.study.columns import patients_in
+from histoaudit.study.columns import mapped, patients_in
+from histoaudit.study.study_joins import SLIDE_SUFFIXES
 from histoaudit.study.tables import Table
 from histoaudit.study.text import folded
 
+WORDS_AND_NUMBERS = re.compile(r"[^\W\d_]+|\d+")
 
-def seen_in_training(table: Table, column: str, tested: Iterable[str]) -> list[str]:
-    trained = {folded(name) for name in patients_in(table, column).unique()}
-    spelt = {folded(name): name for name in tested}
-    if trained.isdisjoint(spelt) and {name.lstrip("0") for name in trained} & {name.lstrip("0") for name in spelt}:
-        raise InputError(
-            f"{table.source}: some of its patients differ from scored ones only in leading zeros. Spell them one way.",
+
+def seen_in_training(table: Table, column: str, tested: Iterable[str], slide_paths: Iterable[str] = ()) -> list[str]:
+    """A list that names tested patients in another way would read as no overlap, so that is refused."""
+    typed, spelt = patients_in(table, column), {folded(name): name for name in tested}
+    trained = set(map(folded, typed.unique()))
+    stems = {stem for path in slide_paths if not (stem := folded(PurePosixPath(path).stem)).isdigit()} - spelt.keys()
+    if (slides := mapped(typed, lambda name: folded(name) in stems or folded(name).endswith(SLIDE_SUFFIXES))).any():
+        raise table.refusal(
+            slides, lambda line: f"'{typed[line]}' is a slide. Give its patient instead.", "ambiguous_patient"
+        )
+    unseen = {_loosely(key): name for key, name in spelt.items() if key not in trained}
+    if (alike := mapped(typed, lambda name: folded(name) not in spelt and _loosely(name) in unseen)).any():
+        raise table.refusal(
+            alike,
+            lambda line: (
+                f"'{typed[line]}' differs from the tested patient '{unseen[_loosely(typed[line])]}' only in leading "
+                "zeros or punctuation. Spell one patient one way, and two patients differently."
+            ),
             "ambiguous_patient",
         )
     return sorted(name for key, name in spelt.items() if key in trained)
+
+
+def _loosely(name: str) -> tuple[str, ...]:
+    return tuple(part.lstrip("0") for part in WORDS_AND_NUMBERS.findall(folded(name)))
