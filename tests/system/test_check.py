@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from histoaudit.core.results import KEPT
 from histoaudit.core.stages import Manifest
 from histoaudit.flows.dataset import build_dataset
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide
+from histoaudit.preflight import power
 from histoaudit.study.loading import load_study
 from tests.support.cohorts import HOSTILE_SITE
 from tests.support.drawings import asap_xml, geojson, square
@@ -180,3 +182,29 @@ def test_a_run_names_outlines_on_glass_and_lesions_smaller_than_a_tile(tmp_path)
     assert "Slides whose outlines all miss the tissue, taken as not annotated: '0.png'." in dataset.summary.notes
     assert "Slides whose positive outlines hold no whole tile: '1.png'." in dataset.summary.notes
     assert "0.png" not in set(dataset.labelled["slide"])
+
+
+def test_each_model_is_foreseen_on_its_own_tiles_and_by_what_is_known_of_its_training(tmp_path):
+    known = {"closed": "theirs.csv", "output": "logit", "size_px": 16, "trained_on": "none"}
+    models = [
+        known | {"name": "known"},
+        known | {"name": "twin"},
+        known | {"name": "unknown", "trained_on": "unknown"},
+        known | {"name": "coarse", "mpp": 2},
+    ]
+    # No slide holds a tile of the study's size, and no such folds could be made. These models need neither.
+    study = cohort(tmp_path, 80, {"t": DRIVER}, external=40, models=models, tiles={}, folds={"whole": "mpp"})
+
+    with mock.patch.object(power, "SIMULATIONS", (2, 2)):
+        result = check_study(study)
+
+    assert result.problems == []
+    assert [(each.models, each.best_verdict) for each in result.tasks] == [
+        (["known", "twin"], "trustworthy"),
+        (["unknown"], "inconclusive"),
+        (["coarse"], "inconclusive"),
+    ]
+    assert [text[:29] for text in result.tasks[1].missing] == ["The list of training patients"]
+    assert "No masks of nuclei" in powers(result.tasks[2])["feature", "nuclei"].cannot_run
+    assert [each.tiles for each in result.tasks] == pytest.approx([120 * 16, 120 * 16, 120], rel=0.15)
+    assert result.cost.tiles == pytest.approx(120 * 17, rel=0.15)

@@ -50,21 +50,28 @@ def _look_ahead(
     study: "Study", problems: Problems, with_pictures: bool, monitor: Monitor
 ) -> tuple[Preflight, list["OutlinedSlide"]]:
     from histoaudit.preflight.cost import cost_of
-    from histoaudit.preflight.outlook import glimpse_all, outlook_of, with_usable_slides
+    from histoaudit.preflight.outlook import alike_models, cut_of, glimpse_all, outlook_of, with_usable_slides
     from histoaudit.preflight.pictures import outlined_slides
 
     settings = load_settings()
     speed, staged, of_files = _check_other_files(study, problems)
-    has_pixels = any(model.has_pixels for model in study.spec.models)
-    glimpses = glimpse_all(study, problems, settings.threads, monitor, None if has_pixels else of_files)
-    usable, tasks, units = with_usable_slides(study, glimpses), [], {}
+    cuts = {model.name: cut_of(study.spec, model) for model in study.spec.models}
+    glimpses = {
+        cut: glimpse_all(study, cut, of_files.get(name, {}), problems, settings.threads, monitor)
+        for cut, name in {cut: name for name, cut in cuts.items()}.items()
+    }
+    usable = {cut: with_usable_slides(study, each) for cut, each in glimpses.items()}
+    jobs = [(task, models) for task in study.spec.tasks for models in alike_models(study.spec, task, staged)]
     later = Problems() if problems.found else problems  # a task may fail only because rows were set aside
-    monitor.begin(STEP, len(study.spec.tasks))
-    for name in study.spec.tasks:
+    tasks, units = [], {}
+    monitor.begin(STEP, len(jobs))
+    for task, models in jobs:
         with later.noted():
-            outlook, units[name] = outlook_of(usable, name)
+            outlook, labelled = outlook_of(usable[models.cut], task, models)
             tasks.append(outlook)
+            units |= {(task, name): labelled for name in models.names}
         monitor.advance(STEP, 1)
+    tiles = {name: usable[cut].slides["tissue_tiles"].sum() for name, cut in cuts.items()}
     result = Preflight(
         study=study.path.name,
         problems=list(dict.fromkeys(problems.found)),
@@ -72,13 +79,9 @@ def _look_ahead(
         patients=study.slides["patient"].nunique(),
         notes=(*study.notes, *map(_lost_to, study.filtered)),
         tasks=tuple(tasks),
-        cost=cost_of(
-            study.spec, usable.slides["tissue_tiles"].sum(), len(study.slides), units, speed, settings.threads, staged
-        )
-        if tasks
-        else None,
+        cost=cost_of(study.spec, tiles, len(study.slides), units, speed, settings.threads, staged) if tasks else None,
     )
-    return result, list(outlined_slides(study, glimpses)) if with_pictures else []
+    return result, list(outlined_slides(study, glimpses.values())) if with_pictures else []
 
 
 def _lost_to(step: FilterStep) -> str:
@@ -88,10 +91,10 @@ def _lost_to(step: FilterStep) -> str:
 
 def _check_other_files(
     study: "Study", problems: Problems
-) -> tuple["Speed | None", dict[str, "StagedModel"], dict[str, Manifest]]:
+) -> tuple["Speed | None", dict[str, "StagedModel"], dict[str, dict[str, Manifest]]]:
     """They are read as a run would read them, into a store that is thrown away.
 
-    Returns the models' speed, the models, and each slide's feature file.
+    Returns the models' speed, the models, and each one's feature file of each slide.
     """
     from histoaudit.api.expectations import stage_expectations
     from histoaudit.api.weights import stage_model
@@ -113,8 +116,11 @@ def _check_other_files(
                     if seen := staged[model.name].seen_patients:
                         message = f"the model '{model.name}' was trained on patients {listed(seen)}. Leave them out."
                         problems.add(f"{study.path}: {message}", "leakage")
-        files = (pair for each in staged.values() if each.features for pair in each.features.files.items())
-        of_files = {slide: store.get_json(key, Manifest) for slide, key in files}
+        of_files = {
+            name: {slide: store.get_json(key, Manifest) for slide, key in each.features.files.items()}
+            for name, each in staged.items()
+            if each.features
+        }
         speed = time_networks(study.spec, store, staged, settings)
     for typed in study.spec.stain_references:
         with problems.noted():

@@ -44,7 +44,8 @@ def check(
 
 
 def _print_task(task: "TaskOutlook") -> None:
-    print(f"\n{task.task}: at best {task.best_verdict.replace('_', ' ')}, on {task.tested_patients} tested patients.")
+    models, verdict = ", ".join(task.models), task.best_verdict.replace("_", " ")
+    print(f"\n{task.task} ({models}): at best {verdict}, on {task.tested_patients} tested patients.")
     print("  Patients (slides) of each class:")
     for (cohort, site), rows in itertools.groupby(task.counts, lambda row: (row.cohort, row.site)):
         classes = "; ".join(f"{row.label} {row.patients} ({row.slides})" for row in rows)

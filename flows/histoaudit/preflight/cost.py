@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.preflight import Cost
-from histoaudit.core.recipes import TileShape
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
@@ -36,44 +35,43 @@ class Speed:
 
 def cost_of(
     spec: StudySpec,
-    tiles: float,
+    tiles: Mapping[str, float],
     slides: int,
-    units_by_task: Mapping[str, pd.DataFrame],
+    units: Mapping[tuple[str, str], pd.DataFrame],
     speed: Speed | None,
     threads: int,
     staged: Mapping[str, StagedModel],
 ) -> Cost:
-    """`tiles` and the units are counted at the study's own tile size and resolution."""
-    recipes = {model.tiles(spec.tiles) for model in spec.models if model.has_pixels}
-    megapixels = {each: tiles * _times_as_many(each, spec.tiles) * each.size_px**2 / 1e6 for each in recipes}
+    """`tiles` are by model, and `units` by task and model."""
+    models = {model.name: model for model in spec.models}
+    by_recipe = {model.tiles(spec.tiles): tiles[name] for name, model in models.items() if model.has_pixels}
+    megapixels = {recipe: count * recipe.size_px**2 / 1e6 for recipe, count in by_recipe.items()}
     disk_bytes = sum(count * 1e6 * BYTES_PER_PIXEL[each.encoding] for each, count in megapixels.items())
-    pixel_s, network_s = sum(megapixels.values()) * TILING_S_PER_MEGAPIXEL + len(recipes) * slides * SLIDE_S, 0.0
-    of_bags = [(model, each.features) for model in spec.models if (each := staged.get(model.name)) and each.features]
+    pixel_s, network_s = sum(megapixels.values()) * TILING_S_PER_MEGAPIXEL + len(by_recipe) * slides * SLIDE_S, 0.0
+    seconds_per_tile = speed.seconds_per_tile if speed else {}
+    of_bags = [(name, each.features) for name, each in staged.items() if each.features]
     # Models of one encoder and recipe share their features.
-    for model, features in {
-        (each.encoder or model.name, model.tiles(spec.tiles)): (model, each) for model, each in of_bags
+    for name, features in {
+        (each.encoder or name, models[name].tiles(spec.tiles)): (name, each) for name, each in of_bags
     }.values():
-        encoded = tiles * _times_as_many(model.tiles(spec.tiles), spec.tiles)
-        disk_bytes += encoded * features.width * FEATURE_BYTES
-        network_s += encoded * speed.seconds_per_tile.get(model.name, 0) if speed else 0
-    for name, units in units_by_task.items():
-        task = spec.tasks[name]
+        disk_bytes += tiles[name] * features.width * FEATURE_BYTES
+        network_s += tiles[name] * seconds_per_tile.get(name, 0)
+    for (task_name, name), labelled in units.items():
+        task, model = spec.tasks[task_name], models[name]
+        if not model.has_pixels:
+            continue
         assert task.folds is not None
-        for model in (each for each in spec.models_for(name) if each.has_pixels):
-            own = model.tiles(spec.tiles)
-            folds = len(task.folds.columns) if len(task.folds.columns) > 1 else task.folds.count
-            counted = units.assign(tiles=units["tiles"] * _times_as_many(own, spec.tiles))
-            passes, edited = _passes(spec, task, counted, folds if model.is_trained_here else 1, model)
-            disk_bytes += folds * WEIGHTS_BYTES[model.name] if isinstance(model, NetworkSpec) else 0
-            pixel_s += edited * own.size_px**2 / 1e6 * EDITING_S_PER_MEGAPIXEL
-            network_s += passes * speed.seconds_per_tile.get(model.name, 0) if speed else 0
+        folds = len(task.folds.columns) if len(task.folds.columns) > 1 else task.folds.count
+        passes, edited = _passes(spec, task, labelled, folds if model.is_trained_here else 1, model)
+        tile_pixels = model.tiles(spec.tiles).size_px ** 2
+        disk_bytes += folds * WEIGHTS_BYTES[name] if isinstance(model, NetworkSpec) else 0
+        if isinstance(model, GivenSpec) and model.closed:  # each pass is an image, in the store and in its folder
+            disk_bytes += 2 * passes * tile_pixels * BYTES_PER_PIXEL["png"]
+        pixel_s += edited * tile_pixels / 1e6 * EDITING_S_PER_MEGAPIXEL
+        network_s += passes * seconds_per_tile.get(name, 0)
     seconds = round(START_S + pixel_s / threads + network_s) if speed else None
-    count = sum(tiles * _times_as_many(each, spec.tiles) for each in recipes) or tiles
+    count = sum(by_recipe.values()) or max(tiles.values())
     return Cost(tiles=round(count), disk_bytes=round(disk_bytes), seconds=seconds, device=speed.device if speed else "")
-
-
-def _times_as_many(own: TileShape, study: TileShape) -> float:
-    return (study.size_px * study.mpp / (own.size_px * own.mpp)) ** 2
 
 
 def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, model: ModelSpec) -> tuple[float, float]:
@@ -102,7 +100,8 @@ def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, mo
         if by_occlusion
         else explained * SALIENCY_PASSES
     )
-    evidence = edited * (NUISANCE_PASSES + maskings * (3 + sampling.control_draws)) + saliency
+    is_closed = isinstance(model, GivenSpec) and model.closed
+    evidence = edited * (NUISANCE_PASSES + maskings * (3 + sampling.control_draws)) + (0 if is_closed else saliency)
     return float(training + scoring + evidence), float(edited)
 
 

@@ -1,8 +1,9 @@
 """Checks a study's slides, and says what each task could show."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,28 +14,53 @@ from histoaudit.core.nuclei import MAX_NUCLEI_MPP
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.preflight import CheckPower, ClassCount, TaskOutlook
 from histoaudit.core.progress import Monitor
+from histoaudit.core.recipes import TileShape
 from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL
 from histoaudit.core.stages import Manifest
+from histoaudit.flows.plan import StagedModel
 from histoaudit.preflight.power import power_of
 from histoaudit.preflight.slides import Glimpse, glimpse, glimpse_of_features
 from histoaudit.preflight.units import held_out, labelled_units
 from histoaudit.study.cohort import users_column
 from histoaudit.study.loading import Study
+from histoaudit.study.model_specs import BagSpec, ModelSpec
 from histoaudit.study.outlines import OUTSIDE
 from histoaudit.study.problems import Problems
+from histoaudit.study.spec import StudySpec
 
 PATCHES_IN_ALL, PATCHES_PER_SLIDE = 10_000, (2, 64)
 STEP = "Opening slides"
 
+Cut = TileShape | tuple[str, int | None]  # where a model's tiles lie: on a grid, or as a column of feature files says
+
+
+@dataclass(frozen=True)
+class Alike:
+    """The models of one task that have one outlook."""
+
+    names: list[str]
+    cut: Cut
+    trained_here: bool
+    seen_patients: frozenset[str] | None  # in training elsewhere; None if unknown
+
+
+def cut_of(spec: StudySpec, model: ModelSpec) -> Cut:
+    if isinstance(model, BagSpec) and model.features:
+        return model.features, model.tile_level0_px
+    return TileShape(**model.tiles(spec.tiles).model_dump(include={"size_px", "mpp"}))
+
+
+def alike_models(spec: StudySpec, task: str, staged: Mapping[str, StagedModel]) -> list[Alike]:
+    groups: dict[tuple[Cut, bool, frozenset[str] | None], list[str]] = defaultdict(list)
+    for model in spec.models_for(task):
+        seen = [] if model.is_trained_here or model.name not in staged else staged[model.name].seen_patients
+        groups[cut_of(spec, model), model.is_trained_here, None if seen is None else frozenset(seen)].append(model.name)
+    return [Alike(names, *shared) for shared, names in groups.items()]
+
 
 def glimpse_all(
-    study: Study,
-    problems: Problems,
-    threads: int,
-    monitor: Monitor,
-    feature_files: Mapping[str, Manifest] | None = None,
+    study: Study, cut: Cut, feature_files: Mapping[str, Manifest], problems: Problems, threads: int, monitor: Monitor
 ) -> list[Glimpse]:
-    """With `feature_files`, no pixels are read."""
     rows = study.slides.to_dict("records")
     patches = int(np.clip(PATCHES_IN_ALL // len(rows), *PATCHES_PER_SLIDE))
     monitor.begin(STEP, len(rows))
@@ -43,8 +69,8 @@ def glimpse_all(
 
     def look_at(row: dict[Any, Any]) -> Glimpse:
         outlines = study.outlines.get(row["annotation"])
-        if feature_files is None:
-            return glimpse(row, study.spec.tiles, outlines, patches)
+        if isinstance(cut, TileShape):
+            return glimpse(row, cut, outlines, patches)
         return glimpse_of_features(row, feature_files.get(row["slide"]), outlines)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -68,7 +94,7 @@ def with_usable_slides(study: Study, glimpses: list[Glimpse]) -> Study:
     return replace(study, slides=slides.dropna(subset="tile_area_px"))
 
 
-def outlook_of(study: Study, name: str) -> tuple[TaskOutlook, pd.DataFrame]:
+def outlook_of(study: Study, name: str, models: Alike) -> tuple[TaskOutlook, pd.DataFrame]:
     """The outlook, and the task's labelled units."""
     task = study.spec.tasks[name]
     try:
@@ -80,21 +106,23 @@ def outlook_of(study: Study, name: str) -> tuple[TaskOutlook, pd.DataFrame]:
                 "an outline or region, so smaller tiles may help.",
                 "one_class",
             )
-        tested = held_out(study, task, units)
+        tested = held_out(study, task, units) if models.trained_here else units
     except InputError as error:
         raise InputError(f"{study.path}, task '{name}': {error}", error.reason) from None
     values = () if task.label.source == "annotation" else units[users_column(str(task.label.column))].unique()
     negative = task.classes.negative_name(values) or OUTSIDE
     claim = study.spec.claim(name, "simulated", negative)
     in_tables = tuple(each for each in task.attributes if ATTRIBUTE_COLUMN + each in units)
-    models = [each for each in study.spec.models_for(name) if each.has_pixels]
-    is_fine = any(each.tiles(study.spec.tiles).mpp <= MAX_NUCLEI_MPP for each in models)
-    has_masks = bool(task.relied_on_area or is_fine or (models and (task.mask_column or study.spec.nuclei.column)))
+    shape = models.cut if isinstance(models.cut, TileShape) else None
+    are_drawn = task.mask_column or study.spec.nuclei.column
+    has_masks = bool(task.relied_on_area or (shape and (are_drawn or shape.mpp <= MAX_NUCLEI_MPP)))
+    seen = None if models.seen_patients is None else len(models.seen_patients & set(tested["patient"]))
     claim = claim.model_copy(update={"attributes": in_tables, "explains": ()})
-    power = power_of(claim, tested, has_masks, from_feature_files=not models)
+    power = power_of(claim, tested, has_masks, from_feature_files=not shape, trained_on_patients=seen)
     later = "It is measured when the slides are tiled, so its power is not known yet."
     outlook = TaskOutlook(
         task=name,
+        models=models.names,
         counts=list(_counts(units, (claim.negative, claim.positive))),
         tested_patients=tested["patient"][tested["cohort"] == INTERNAL].nunique(),
         tiles=round(units["tiles"].sum()),

@@ -1,6 +1,6 @@
 """Outlines drawn over thumbnails, so that a person can see whether they fit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -16,10 +16,11 @@ MAX_PICTURES, MAX_REMOTE_PICTURES = 60, 4  # a remote slide has to be downloaded
 MAX_PIXELS_READ = 200_000_000
 
 
-def outlined_slides(study: Study, glimpses: list[Glimpse]) -> Iterator[OutlinedSlide]:
+def outlined_slides(study: Study, glimpses_by_cut: Iterable[list[Glimpse]]) -> Iterator[OutlinedSlide]:
     """Those whose outlines miss come first, and then a seeded sample of the others."""
+    usable = [[each for each in of_slide if each.grid] for of_slide in zip(*glimpses_by_cut, strict=True)]
     slides = study.slides.assign(
-        usable=[bool(each.grid) for each in glimpses], misses=[bool(each.error) for each in glimpses]
+        usable=list(map(bool, usable)), misses=[any(each.error for each in of_slide) for of_slide in usable]
     )
     slides = slides[slides["usable"] & slides["annotation"].isin(study.outlines)]
     slides = slides.sample(frac=1, random_state=np.random.default_rng(study.spec.seed))

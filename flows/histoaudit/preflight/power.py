@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.special import logit, ndtri
 
 from histoaudit.core.preflight import CheckPower
-from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCES, Audit, Claim, Verdict
+from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NUISANCE_ARMS, Audit, Claim, Verdict, masking_arms
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.evidence import SCORE_COLUMNS, Evidence
 from histoaudit.statistics.feature import MIN_CONTROL_DRAWS
@@ -35,8 +35,10 @@ class Power:
     missing: list[str]
 
 
-def power_of(claim: Claim, units: pd.DataFrame, has_masks: bool, from_feature_files: bool = False) -> Power:
-    cohort = _Simulation(claim, units, has_masks, from_feature_files)
+def power_of(
+    claim: Claim, units: pd.DataFrame, has_masks: bool, from_feature_files: bool, trained_on_patients: int | None
+) -> Power:
+    cohort = _Simulation(claim, units, has_masks, from_feature_files, trained_on_patients)
     count = int(np.clip(ROWS_SIMULATED // len(units), *SIMULATIONS))
     honest = list(cohort.audits(cohort.honest(HONEST_AUROC), count))
     candidates = [*cohort.audits(cohort.honest(EXCELLENT_AUROC), EXCELLENT_TRIES), *honest]
@@ -69,8 +71,15 @@ def _shares(audits: list[Audit], outcome: str) -> dict[tuple[str, str], float]:
 
 
 class _Simulation:
-    def __init__(self, claim: Claim, units: pd.DataFrame, has_masks: bool, from_feature_files: bool) -> None:
-        self._from_feature_files = from_feature_files
+    def __init__(
+        self,
+        claim: Claim,
+        units: pd.DataFrame,
+        has_masks: bool,
+        from_feature_files: bool,
+        trained_on_patients: int | None,
+    ) -> None:
+        self._from_feature_files, self._trained_on_patients = from_feature_files, trained_on_patients
         columns = [*SCORE_COLUMNS, "region", "truth", *(ATTRIBUTE_COLUMN + name for name in claim.attributes)]
         self._rows = units.assign(fold=0, score=0.0)[columns].reset_index(drop=True)
         self._claim, self._has_masks, self._rng = claim, has_masks, np.random.default_rng(claim.seed)
@@ -101,14 +110,19 @@ class _Simulation:
         for _ in range(count):
             noise = self._noise()
             scores = self._rows.assign(score=signal + noise)
-            unchanged = [f"{name}_{arm}" for name in NUISANCES for arm in ("removed", "sham")]
-            unchanged += [f"control_{draw}" for draw in range(MIN_CONTROL_DRAWS * self._has_masks)]
+            masked, *controls = masking_arms(MIN_CONTROL_DRAWS * self._has_masks)
             # An edit disturbs every score a little, and masking takes half of the signal besides.
-            edited = dict.fromkeys(unchanged, signal + noise + 0.2 * self._noise())
-            edited["masked"] = SIGNAL_KEPT_WHEN_MASKED * signal + noise + 0.2 * self._noise()
+            edited = dict.fromkeys((*NUISANCE_ARMS, *controls), signal + noise + 0.2 * self._noise())
+            edited[masked] = SIGNAL_KEPT_WHEN_MASKED * signal + noise + 0.2 * self._noise()
             edits = scores[list(SCORE_COLUMNS)].assign(**edited)[self._internal]
             yield audit(
-                self._claim, Evidence(scores, edits, trained_on_patients=0, from_feature_files=self._from_feature_files)
+                self._claim,
+                Evidence(
+                    scores,
+                    edits,
+                    trained_on_patients=self._trained_on_patients,
+                    from_feature_files=self._from_feature_files,
+                ),
             )
 
     def _noise(self) -> np.ndarray:

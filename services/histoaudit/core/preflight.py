@@ -31,6 +31,7 @@ class CheckPower(Schema):
 
 class TaskOutlook(Schema):
     task: str
+    models: list[str]  # those that share their tiles, their tested patients and what is known of their training
     counts: list[ClassCount]
     tested_patients: int
     tiles: int  # estimated
@@ -50,7 +51,7 @@ class Cost(Schema):
     device: str
 
     def __str__(self) -> str:
-        disk = f"{self.disk_bytes / 1e9:.1f} GB of disk for about {float(f'{self.tiles:.2g}'):,.0f} tiles"
+        disk = f"{max(0.1, self.disk_bytes / 1e9):.1f} GB of disk for about {float(f'{self.tiles:.2g}'):,.0f} tiles"
         if self.seconds is None:
             return f"A run needs roughly {disk}."
         time = f"{self.seconds / 3600:.1f} hours" if self.seconds > 7200 else f"{math.ceil(self.seconds / 60)} min"
