@@ -12,6 +12,7 @@ Stain = Literal["macenko", "macenko_per_slide", "none"]
 Mark = Literal["tint", "blur", "ink", "compression"]
 Selection = Literal["loss", "slide_auroc"]
 RANDOM_WEIGHTS = "random"
+BACKGROUND_GREY = 220  # the paper's: a pixel at least this bright is glass
 
 
 class StainReference(Schema):

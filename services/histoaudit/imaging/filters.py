@@ -4,9 +4,9 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from histoaudit.core.recipes import BACKGROUND_GREY
 from histoaudit.imaging.arrays import RGB, Mask
 
-BACKGROUND_GREY = 220
 MAX_BACKGROUND_SHARE = 0.5
 MIN_CONTRAST_SHARE = 0.05  # of the grey range, between the 1st and 99th percentile
 

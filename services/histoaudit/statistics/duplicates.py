@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, ndimage
 
+from histoaudit.core.recipes import BACKGROUND_GREY
+
 CANDIDATES = 3
 COARSE_STEP_PX = 4
 MAX_SHIFT_SHARE = 0.15
 MIN_CORRELATION = 0.55
 FLAT_GREY_LEVELS = 1.0
-GLASS_GREY = 220
 OUTLINE_PX = 4
 MIN_INTERIOR_SHARE = 0.25
 BLOCK_SLIDES = 256
@@ -40,7 +41,7 @@ def _texture(grey: NDArray[np.uint8]) -> Pictures:
     detail = ndimage.gaussian_filter(levels, 0.8) - ndimage.gaussian_filter(levels, 2.5)
     texture = detail / (np.sqrt(ndimage.gaussian_filter(detail**2, 2.5)) + FLAT_GREY_LEVELS)
     interior = ndimage.binary_erosion(
-        ndimage.binary_fill_holes(grey < GLASS_GREY), iterations=OUTLINE_PX, border_value=1
+        ndimage.binary_fill_holes(grey < BACKGROUND_GREY), iterations=OUTLINE_PX, border_value=1
     )
     return np.asarray(texture * interior if interior.mean() >= MIN_INTERIOR_SHARE else texture)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histoaudit.core.parallel import map_ahead
+from histoaudit.core.recipes import BACKGROUND_GREY
 from histoaudit.imaging import filters
 from histoaudit.imaging.arrays import RGB, Mask
 from histoaudit.imaging.ink import ink_coloured
@@ -43,8 +44,8 @@ def find_glass(slide: Slide, grid: Grid, pool: Executor, ahead: int) -> Glass | 
     colours, grey = means[..., :3], filters.grey_levels(means[..., :3])
     # A kept tile is at least half below the filter's level, and the rest is no brighter than the brightest glass.
     # Pure white is what scanners fill in.
-    white = int(grey[grey < 255].max(initial=filters.BACKGROUND_GREY))
-    floor = (filters.BACKGROUND_GREY + max(white, filters.BACKGROUND_GREY)) / 2 + MARGIN_LEVELS
+    white = int(grey[grey < 255].max(initial=BACKGROUND_GREY))
+    floor = (BACKGROUND_GREY + max(white, BACKGROUND_GREY)) / 2 + MARGIN_LEVELS
     certain = (grey >= floor) & (means[..., 3] <= MAX_INK_LEVEL)
     if certain.all():  # an empty level
         return None

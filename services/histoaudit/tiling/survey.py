@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.recipes import BACKGROUND_GREY, TileRecipe
 from histoaudit.imaging import macenko
 from histoaudit.imaging.arrays import RGB, Mask
-from histoaudit.imaging.filters import BACKGROUND_GREY, grey_levels, tissue_mask
+from histoaudit.imaging.filters import grey_levels, tissue_mask
 from histoaudit.imaging.slides import Slide
 from histoaudit.tiling.grid import Grid
 
