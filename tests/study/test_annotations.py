@@ -71,6 +71,16 @@ def test_exclusion_groups_are_holes_and_an_island_in_one_stays(tmp_path):
     assert list(read_outlines(path).areas) == ["_0", "_1", "_2"]
 
 
+def test_every_part_of_a_region_counts_without_its_holes(tmp_path):
+    parts = shapely.MultiPolygon([shapely.box(0, 0, 30, 30) - shapely.box(10, 10, 20, 20), shapely.box(50, 0, 60, 10)])
+    feature = {"type": "Feature", "geometry": parts.__geo_interface__, "properties": {"classification": {"name": "T"}}}
+    (tmp_path / "a.geojson").write_text(json.dumps(feature))
+
+    classes = read_outlines(tmp_path / "a.geojson").classes(tile_boxes([0, 10, 35, 50], [0, 10, 0, 0], 10))
+
+    assert classes.tolist() == ["T", "outside", "outside", "T"]
+
+
 def test_a_real_exclusion_group_is_taken_out():
     path = shared("annotations/asap/tumor_036_cut.xml")
     plain = read_outlines(path).areas

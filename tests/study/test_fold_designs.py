@@ -142,6 +142,12 @@ def test_a_whole_site_is_never_seen_by_the_model_that_tests_it():
     assert [len(fold.test) for fold in folds] == [30, 20, 20]
 
 
+def test_patients_whose_site_trained_their_model_are_counted():
+    slides = cohort(70, site=["a", "A", "b", "b", "c", "d", "unknown"], ward=list("aabbcde"))
+
+    assert [deal(slides, FoldSpec(**each), True, 0).of_trained_sites for each in ({}, {"whole": "ward"})] == [60, 0]
+
+
 def test_own_folds_are_used_as_given():
     slides = cohort(fold=["1", "2.0", "Train"], a=["train", "val", "TEST"], b=["test", "train", "train"])
     first, second, third = (set(slides["patient"][slides["column:fold"] == name]) for name in ("1", "2.0", "Train"))

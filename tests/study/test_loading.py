@@ -38,6 +38,11 @@ def test_identifiers_and_classes_stay_text(load):
     assert study.spec.tasks["t"].label.positive == "yes"
 
 
+def test_a_site_in_two_cohorts_is_reported(load):
+    assert load().notes == ("Patients of cohort 'far' from sites that the internal cohort has too ('B'): 1.",)
+    assert load(slides=SLIDES.replace("far,B", "far,C")).notes == ()
+
+
 def test_the_defaults_are_the_papers(load):
     spec = load().spec
     recipes = [

@@ -182,6 +182,10 @@ def test_a_run_names_outlines_on_glass_and_lesions_smaller_than_a_tile(tmp_path)
     assert "Slides whose outlines all miss the tissue, taken as not annotated: '0.png'." in dataset.summary.notes
     assert "Slides whose positive outlines hold no whole tile: '1.png'." in dataset.summary.notes
     assert "0.png" not in set(dataset.labelled["slide"])
+    with pytest.raises(InputError, match=r"no usable internal tile is 'Tumor'.*smaller tiles may help"):
+        build_dataset(
+            study, TiledCohort(TileRecipe(), [each for each in slides if each.row["slide"] == "1.png"], []), "t"
+        )
 
 
 def test_each_model_is_foreseen_on_its_own_tiles_and_by_what_is_known_of_its_training(tmp_path):

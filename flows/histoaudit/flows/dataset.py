@@ -259,6 +259,7 @@ def _missing_patients(study: Study, task: TaskSpec, labelled: pd.DataFrame) -> d
 def _notes(study: Study, task: TaskSpec, empty_regions: int, dealt: Dealt) -> list[str]:
     counted: dict[str, int] = defaultdict(int, {"Regions that hold no whole tile": empty_regions})
     counted["Other slides of patients with a microdissected slide, left out"] = len(dealt.unused_slides)
+    counted["Tested patients whose model also learned from their site"] = dealt.of_trained_sites
     notes = list(study.notes)
     if task.label.source == "regions" and study.regions is not None:
         counted["Regions of slides that are not in the slide table"] = (

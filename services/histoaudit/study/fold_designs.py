@@ -12,6 +12,8 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.provenance import FoldSize, Split
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.schema import Schema
+from histoaudit.study.cohort import users_column
+from histoaudit.study.columns import attribute_values
 from histoaudit.study.fields import Name, Names
 from histoaudit.study.filters import column_of, matches
 from histoaudit.study.folds import Fold, in_stratified_order, make_folds
@@ -66,6 +68,7 @@ class Dealt:
     folds: list[Fold]
     unused_slides: frozenset[str]
     summary: Split | None
+    of_trained_sites: int = 0  # tested patients whose model also learned from their site
 
     @classmethod
     def all_tested(cls, patients: Iterable[str]) -> "Dealt":
@@ -95,7 +98,20 @@ def deal(slides: pd.DataFrame, spec: FoldSpec, labels_by_slide: bool, seed: int)
         trained = shares[list(fold.training)]
         if not ((trained > 0).any() and (trained < 1).any()):
             raise InputError(f"fold {number} trains on one class only. Give it both.", "one_class")
-    return Dealt(folds, frozenset(slides["slide"][unused]), _summary(design, folds, used))
+    return Dealt(
+        folds, frozenset(slides["slide"][unused]), _summary(design, folds, used), _of_trained_sites(folds, used)
+    )
+
+
+def _of_trained_sites(folds: list[Fold], slides: pd.DataFrame) -> int:
+    if users_column("site") not in slides:
+        return 0
+    patients, sites = slides["patient"], attribute_values(slides[users_column("site")], "site")
+    found: set[str] = set()
+    for fold in folds:
+        trained = set(sites[patients.isin(fold.training | fold.validation)]) - {""}
+        found.update(patients[patients.isin(fold.test) & sites.isin(trained)])
+    return len(found)
 
 
 def _paper_design(spec: FoldSpec, balanced: bool, microdissected: bool) -> str:

@@ -23,6 +23,7 @@ from histoaudit.study.cohort import (
     slides_from,
     users_column,
 )
+from histoaudit.study.columns import attribute_values
 from histoaudit.study.filters import apply_filters, column_of
 from histoaudit.study.outlines import Outlines
 from histoaudit.study.problems import Problems, RowsError
@@ -57,7 +58,7 @@ class Study:
     planted: Mark | None = None
     filtered: tuple[FilterStep, ...] = ()
     inputs: tuple[InputDigest, ...] = ()
-    notes: tuple[str, ...] = ()  # what joins lost, and what was made of the outlines
+    notes: tuple[str, ...] = ()  # what joins lost, the sites that cohorts share, and what was made of the outlines
 
     def for_task(self, task: TaskSpec) -> "Study":
         """The slides that the task's own filters keep, and what those cost."""
@@ -101,10 +102,22 @@ def _inspect(path: Path, spec: StudySpec, problems: Problems) -> Study | None:
     if drawn := [name for task in spec.tasks.values() for name in task.outline_classes]:
         table.column("annotation")
         outlines = read_annotations(slides, spec.annotations, problems)
-    study = Study(path, spec, slides, regions, outlines, None, tuple(filtered), (), (*notes, *outline_notes(outlines)))
+    notes += [*_shared_sites(slides), *outline_notes(outlines)]
+    study = Study(path, spec, slides, regions, outlines, None, tuple(filtered), (), tuple(notes))
     tasks = _tasks(study, tables, problems)
     note_unmapped(outlines, drawn, spec.annotations, problems)
     return replace(study, spec=spec.model_copy(update={"tasks": tasks, "models": settled_models(spec)}))
+
+
+def _shared_sites(slides: pd.DataFrame) -> Iterator[str]:
+    if users_column("site") in slides:
+        sites, is_internal = attribute_values(slides[users_column("site")], "site"), slides["cohort"] == INTERNAL
+        shared = ~is_internal & sites.isin(set(sites[is_internal]) - {""})
+        for cohort, rows in slides[shared].groupby("cohort"):
+            yield (
+                f"Patients of cohort '{cohort}' from sites that the internal cohort has too "
+                f"({listed(sites[rows.index].unique())}): {rows['patient'].nunique()}."
+            )
 
 
 def _without_bad_rows(table: Table, read: Callable[[Table], Result], problems: Problems) -> Result | None:
