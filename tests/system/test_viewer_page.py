@@ -14,13 +14,18 @@ from scipy.special import expit
 from skimage.registration import phase_cross_correlation
 
 from histoaudit.api import view_run
+from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.nuclei import type_colour
+from histoaudit.core.store import Store
+from histoaudit.core.study_result import StudyResult
 from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB
+from histoaudit.viewer.finished_run import read_atlas
 from tests.support.cohorts import HOSTILE_SITE
 from tests.support.needs import program
 from tests.support.tissue_study import SCANNED, with_atlas
 
 TILE_PX = 112
+THRESHOLD = 1.0  # a logit
 expect.set_options(timeout=120_000)
 
 
@@ -78,18 +83,23 @@ def seen(page, image):
     return np.asarray(Image.open(io.BytesIO(shots[-1])).convert("RGB").resize(image.size, box=box), float)
 
 
-def test_the_tissue_and_each_tiles_colour_lie_where_they_belong(page, first_field):
-    image, tiles = first_field
+def test_the_tissue_and_each_tiles_colour_lie_where_they_belong(browser, tissue_run, first_field, tmp_path):
+    (image, tiles), store = first_field, Store(FolderBlobs(tissue_run / "store"), "local")
+    result = store.get_json(read_atlas(tissue_run).audit, StudyResult)
+    audits = [each.model_copy(update={"threshold": THRESHOLD}) for each in result.audits]
+    folder = with_atlas(tissue_run, tmp_path, audit=store.put_json(result.model_copy(update={"audits": audits})))
 
-    for key in "hor":
-        page.keyboard.press(key)
-    tissue = seen(page, image)
-    page.keyboard.press("h")
-    page.select_option("#heat-kind", "label")
-    page.locator("#opacity").fill("1")
-    labels = seen(page, image)
-    page.select_option("#heat-kind", "score")
-    scores = seen(page, image)
+    with opened(browser, folder) as page:
+        for key in "hor":
+            page.keyboard.press(key)
+        tissue = seen(page, image)
+        page.keyboard.press("h")
+        page.select_option("#heat-kind", "label")
+        page.locator("#opacity").fill("1")
+        labels = seen(page, image)
+        page.select_option("#heat-kind", "score")
+        scores = seen(page, image)
+        expect(page.locator("#ramp-threshold")).to_have_text("0.731")
 
     assert np.corrcoef(tissue.ravel(), np.ravel(image))[0, 1] > 0.95
     assert np.abs(phase_cross_correlation(tissue, np.asarray(image), upsample_factor=10)[0]).max() < 0.5
@@ -97,7 +107,7 @@ def test_the_tissue_and_each_tiles_colour_lie_where_they_belong(page, first_fiel
     for tile in tiles.itertuples():
         inside = np.s_[tile.y + 2 : tile.y + TILE_PX - 2, tile.x + 2 : tile.x + TILE_PX - 2]
         assert np.abs(labels[inside] - (POSITIVE_RGB if tile.label else NEGATIVE_RGB)).max() <= 2
-        blue = np.interp(expit(tile.score), [0, 0.5, 1], [NEGATIVE_RGB[2], 247, POSITIVE_RGB[2]])
+        blue = np.interp(expit(tile.score - THRESHOLD), [0, 0.5, 1], [NEGATIVE_RGB[2], 247, POSITIVE_RGB[2]])
         assert np.abs(scores[inside][..., 2] - blue).max() <= 2
 
 

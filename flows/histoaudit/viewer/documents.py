@@ -1,11 +1,10 @@
-"""The JSON that the page draws from. Positions are level-0 pixels."""
+"""The JSON that the page draws from. Positions are level-0 pixels, and scores are logits."""
 
 import math
 from typing import Any
 
 import numpy as np
 import shapely
-from scipy.special import expit
 from shapely.geometry.base import BaseGeometry
 
 from histoaudit.core.atlas import AuditPlaces
@@ -53,7 +52,7 @@ def _audit(audit: Audit, predictor: Predictor, places: AuditPlaces) -> Document:
         "normalised": predictor.tiles is not None and predictor.tiles.stain != "none",
         "of_bags": predictor.scores_bags,
         "tiling": places.tiling,
-        "threshold": _probabilities(np.array([audit.threshold or 0.0]))[0],
+        "threshold": audit.threshold or 0.0,
         "auroc": str(audit.auroc or ""),
         "checks": [
             {"question": QUESTIONS[check.kind], **check.model_dump(include={"subject", "outcome", "detail"})}
@@ -76,7 +75,7 @@ def summaries_document(run: FinishedRun, audit_number: int) -> list[Document]:
     )
     pooled = slide_scores(tiles.assign(patient=""), how=run.result.predictors[audit_number].aggregate)
     slides = slides.join(pooled.set_index("slide")["score"])
-    by_name = slides.assign(probability=expit(slides["score"])).drop(columns="score").to_dict("index")
+    by_name = slides.to_dict("index")
 
     def summary(slide: str, patient: str) -> Document:
         if slide in by_name:
@@ -120,7 +119,7 @@ def layers_document(layers: Layers) -> Document:
     side = layers.slide.tiling.summary["side_level0_px"]
     named_by = task.region_truth or (task.label.column if task.label.source == "regions" else None)
     return {
-        "scores": _probabilities(layers.audited_scores),
+        "scores": _or_none(layers.audited_scores),
         "labels": layers.labels.tolist(),
         "batches": [batch.tolist() for batch in layers.batches],
         "models": len(layers.scorers.folds),
@@ -144,7 +143,7 @@ def layers_document(layers: Layers) -> Document:
 
 
 def batch_document(layers: Layers, batch: int) -> list[float | None]:
-    return _probabilities(layers.score(batch))
+    return _or_none(layers.score(batch))
 
 
 def nuclei_document(layers: Layers, block: int) -> list[Document]:
@@ -161,16 +160,14 @@ def saliency_document(layers: Layers, tile: int, positive: bool) -> Document:
     return {"tile": exhibit.plain(), "saliency": exhibit.with_saliency(), "flat": not decode(saliency).any()}
 
 
-def _probabilities(scores: np.ndarray) -> list[float | None]:
-    """Rounded down, so that a negative logit stays under one half."""
-    rounded = np.floor(expit(scores) * 10**SHOWN_DECIMALS) / 10**SHOWN_DECIMALS
-    return [None if math.isnan(value) else value for value in rounded.tolist()]
+def _or_none(values: np.ndarray) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
 
 
 def _shares_of_highest(values: np.ndarray) -> list[float | None] | None:
     if np.isnan(values).all():
         return None
-    return [None if math.isnan(each) else each for each in (values / np.nanmax(values)).round(SHOWN_DECIMALS).tolist()]
+    return _or_none((values / np.nanmax(values)).round(SHOWN_DECIMALS))
 
 
 def _rings(area: BaseGeometry) -> list[list[float]]:

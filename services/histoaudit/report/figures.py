@@ -39,8 +39,8 @@ class SlideExhibit:
         image.thumbnail((SHOWN_SLIDE_PX, SHOWN_SLIDE_PX))
         return data_uri(image, "jpeg")
 
-    def heat(self) -> str:
-        return self._overlay(expit(self.scores), np.ones(len(self.scores), bool))
+    def heat(self, threshold_logit: float) -> str:
+        return self._overlay(expit(self.scores - threshold_logit), np.ones(len(self.scores), bool))
 
     def truth(self) -> str:
         return self._overlay(self.labels.astype(float), self.labels >= 0)

@@ -22,8 +22,9 @@ CAPTION_CHARACTERS = 120
 
 def heatmap_png(slide: ScoredSlide) -> bytes:
     audit, (rows, columns) = slide.model.audit, slide.grid_shape
-    probabilities = np.full(slide.grid_shape, np.nan)
-    probabilities[tuple(slide.tiles[axis] // slide.side_level0_px for axis in "yx")] = expit(slide.tiles["score"])
+    margins = np.full(slide.grid_shape, np.nan)  # so that a colour always tells the call
+    cells = tuple(slide.tiles[axis] // slide.side_level0_px for axis in "yx")
+    margins[cells] = slide.tiles["score"] - slide.threshold_logit
     tissue, extent = Image.open(io.BytesIO(slide.thumbnail)), (0, columns, rows, 0)
     caption = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.beyond_scope]
     caption += [NOT_LOCALISING] * (not slide.model.localises)
@@ -33,12 +34,13 @@ def heatmap_png(slide: ScoredSlide) -> bytes:
         plain.imshow(tissue, extent=extent)
         scored.imshow(tissue.convert("L"), cmap="gray", vmin=0, vmax=255, extent=extent)
         heat = scored.imshow(
-            probabilities, cmap=SCORE_COLOURS, vmin=0, vmax=1, alpha=0.75, extent=extent, interpolation="nearest"
+            expit(margins), cmap=SCORE_COLOURS, vmin=0, vmax=1, alpha=0.75, extent=extent, interpolation="nearest"
         )
         bar = figure.colorbar(
             heat, ax=scored, shrink=0.6, label=textwrap.shorten(f"Probability of {audit.positive}", 50)
         )
-        bar.ax.axhline(expit(slide.threshold_logit), color="black")
+        bar.set_ticks([0, 0.5, 1], labels=["0", f"{expit(slide.threshold_logit):.3g}", "1"])
+        bar.ax.axhline(0.5, color="black")
         for panel in (plain, scored):
             panel.set_axis_off()
         figure.suptitle("\n".join(textwrap.fill(line, CAPTION_CHARACTERS) for line in caption if line), fontsize=9)

@@ -1,6 +1,6 @@
 // Each kept tile's score. Those that the audit did not need are fetched in batches, nearest to the view first.
 
-import { $, colourAt, element, get, percent, report, rgb } from "./page.js";
+import { $, colourAt, element, get, heatOf, percent, probability, report, rgb } from "./page.js";
 
 const OUT_OF_SCOPE = -2;
 const MAX_CANVAS_PX = 8192;
@@ -42,7 +42,8 @@ export class Heatmap {
     if (score === null) return `Not scored${this.waiting.size ? " yet" : ""}; ${truth}.`;
     const attention = this.layers.attention?.[tile] ?? null;
     const weight = attention === null ? "" : `; attention ${percent(attention)} of the highest`;
-    return `Called ${score >= this.audit.threshold ? positive : negative} (score ${score.toFixed(2)})${weight}; ${truth}.`;
+    const call = score >= this.audit.threshold ? positive : negative;
+    return `Called ${call} (score ${probability(score).toFixed(2)})${weight}; ${truth}.`;
   }
 
   async scoreOf(tile) {
@@ -66,6 +67,7 @@ export class Heatmap {
     }[kind];
     $("ramp").style.background = `linear-gradient(90deg, ${stops})`;
     [$("ramp-negative").textContent, $("ramp-positive").textContent] = ends;
+    $("ramp-threshold").textContent = kind === "score" ? Number(probability(audit.threshold).toPrecision(3)) : "";
     const alone = audit.of_bags && audit.trained_here ? "A tile's score is what it would get alone." : "";
     const caveat = kind === "attention" ? "Attention is never evidence of what a model reads." : layers.no_model || alone;
     const models = layers.models > 1 ? `The median of ${layers.models} models` : "By a model";
@@ -84,7 +86,12 @@ export class Heatmap {
       const [score, label] = [this.layers.scores[tile], this.layers.labels[tile]];
       const isWrong = label >= 0 && score !== null && Number(score >= this.audit.threshold) !== label;
       const attention = this.layers.attention?.[tile] ?? null;
-      const value = { score, attention, label: label >= 0 ? label : null, wrong: isWrong ? 1 - label : null }[kind];
+      const value = {
+        score: score === null ? null : heatOf(score, this.audit),
+        attention,
+        label: label >= 0 ? label : null,
+        wrong: isWrong ? 1 - label : null,
+      }[kind];
       if (value === null) continue;
       const [x, y] = this.slide.tiles[tile].map((position) => Math.round(position * perPixel));
       const inset = label === OUT_OF_SCOPE ? this.cell / 4 : 0;

@@ -33,9 +33,14 @@ export function report(error) {
   $("error").hidden = false;
 }
 
-export function colourAt(stops, probability) {
-  const [from, to] = probability < 0.5 ? stops : stops.slice(1);
-  const share = 2 * probability - (probability < 0.5 ? 0 : 1);
+export const probability = (logit) => 1 / (1 + Math.exp(-logit));
+
+// From 0 to 1, with the model's threshold in the middle, so that a colour always tells the call.
+export const heatOf = (score, { threshold }) => probability(score - threshold);
+
+export function colourAt(stops, place) {
+  const [from, to] = place < 0.5 ? stops : stops.slice(1);
+  const share = 2 * place - (place < 0.5 ? 0 : 1);
   return from.map((level, channel) => Math.round(level + (to[channel] - level) * share));
 }
 

@@ -1,14 +1,15 @@
-// The list of slides, with each one's label and median score for the chosen audit.
+// The list of slides, with each one's label and score for the chosen audit.
 
-import { $, colourAt, element, percent, rgb } from "./page.js";
+import { $, colourAt, element, heatOf, percent, probability, rgb } from "./page.js";
 
 export const fileName = (path) => path.split(/[\\/]/).at(-1);
 
+const LAST = Number.MAX_VALUE;
 const ORDERS = {
   patient: () => 0,
-  wrong: (summary) => (summary.untested ? 2 : -summary.wrong_share),
-  high: (summary) => (summary.untested ? 2 : -summary.probability),
-  low: (summary) => (summary.untested ? 2 : summary.probability),
+  wrong: (summary) => (summary.untested ? LAST : -summary.wrong_share),
+  high: (summary) => (summary.untested ? LAST : -summary.score),
+  low: (summary) => (summary.untested ? LAST : summary.score),
 };
 
 export class SlideList {
@@ -23,10 +24,11 @@ export class SlideList {
       const facts = [labelOf(summary, audit), ...(cohort === "internal" ? [] : [cohort]), patient].join(" · ");
       const chip = element(
         "span",
-        { className: "chip", title: "Median score of the labelled tiles" },
-        summary.probability?.toFixed(2) ?? "",
+        { className: "chip", title: "Pooled score of the labelled tiles" },
+        summary.untested ? "" : probability(summary.score).toFixed(2),
       );
-      if (!summary.untested) chip.style.background = rgb([...colourAt(this.run.colours, summary.probability), "/ 0.6"]);
+      if (!summary.untested)
+        chip.style.background = rgb([...colourAt(this.run.colours, heatOf(summary.score, audit)), "/ 0.6"]);
       const parts = [element("span", {}, fileName(slide)), chip, element("span", { className: "aside" }, facts)];
       const button = element("button", { title: slide, onclick: () => this.choose(number) }, ...parts);
       return { number, summary, button, text: `${slide} ${facts} ${cohort}`.toLowerCase() };
