@@ -85,6 +85,7 @@ def test_arguments_build_a_network_that_its_configuration_leaves_unsaid(tmp_path
 @torch.no_grad()
 def test_a_transformer_in_shards_gives_its_own_pooled_output_at_any_size(tmp_path):
     network = write_transformer(tmp_path, "Dinov2Model", max_shard_size="10KB")
+    reconfigure(tmp_path, _attn_implementation_autoset=True)  # as transformers 4.46 saved it
 
     assert (tmp_path / "model.safetensors.index.json").exists()
     torch.testing.assert_close(features_by(tmp_path), network(INPUTS).pooler_output)

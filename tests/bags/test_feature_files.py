@@ -29,6 +29,19 @@ def test_each_tool_gives_the_same_tiles_in_level_0_pixels(tmp_path):
         np.testing.assert_array_equal(each.features, FEATURES)
 
 
+def test_tiles_of_another_size_are_another_kind_but_another_scan_is_not(tmp_path):
+    def trident(name, side_level0_px, **attributes):
+        with h5py.File(path := write_trident(tmp_path / name, FEATURES, CORNERS, side_level0_px), "a") as file:
+            file["coords"].attrs.update(attributes)
+        return read(path).kind
+
+    small, large = (read(write_stamp(tmp_path / "s.h5", FEATURES, CORNERS, tile_size_um=um)).kind for um in (128, 256))
+
+    assert small != large
+    assert trident("40x.h5", 512) == trident("20x.h5", 256, patch_size=256, level0_magnification=20)
+    assert trident("40x.h5", 512) != trident("10x.h5", 1024, patch_size=256, target_magnification=10)
+
+
 def linked(path):
     write_clam(other := path.with_name("other.h5"), FEATURES, CORNERS)
     with h5py.File(path, "w") as file:

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
-from benchmarks.calibration.bags import IGNORING, pass_rate, simulated_risk
+from benchmarks.calibration.bags import IGNORING, READS_THE_FEATURE, pass_rates, simulated_risk
 from histoaudit.core.encoder_card import HeadRecipe
-from histoaudit.core.results import EXAMINED_COLUMN, NUISANCE_ARMS, REMOVED_COLUMN
-from histoaudit.inference.removal import kept_tiles
+from histoaudit.core.results import COMPARABLE_COLUMN, NUISANCE_ARMS, REMOVED_COLUMN
+from histoaudit.inference.removal import is_comparable, kept_tiles
 from histoaudit.models.heads import new_head, trained_head
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.embeddings import NEIGHBOURS, embedding_risk
@@ -67,6 +67,20 @@ def test_attention_finds_a_needle_that_the_mean_dilutes_and_a_seed_repeats():
     torch.testing.assert_close(fitted("attention"), weights["attention"], rtol=0, atol=0)
 
 
+def test_a_feature_that_was_silent_in_training_does_not_swamp_another_cohort():
+    def bags(seed, spread):
+        labels, features = np.arange(200) % 2 == 0, torch.randn(200, 8, generator=torch.Generator().manual_seed(seed))
+        features[labels, 0] += 3
+        features[:, 4:] *= spread
+        return LabelledBags(features, np.ones(200, int), labels)
+
+    fitted = fit_head("linear", bags(0, 1e-4), bags(1, 1e-4), HeadRecipe(epochs=2), 0, CPU)
+    abroad = bags(2, 0.5)
+
+    scores = trained_head("linear", fitted.weights)(abroad.features, torch.tensor(abroad.sizes)).bags
+    assert roc_auc_score(abroad.labels, scores.detach()) > 0.8  # near 0.5 if each is scaled by its own spread
+
+
 @given(st.lists(st.one_of(st.floats(0, 1), st.sampled_from([0.0, 1.0, np.nan])), min_size=1, max_size=30))
 def test_controls_lose_as_many_tiles_and_no_bag_is_emptied(shares):
     shares = np.array(shares)
@@ -86,15 +100,25 @@ def test_all_of_a_lesion_is_removed_whatever_its_size(inside):
     assert kept_tiles(shares, 5, np.random.default_rng(0))[0].tolist() == (shares == 0).tolist()
 
 
-def test_the_check_on_bags_passes_only_heads_that_read_the_feature():
-    assert pass_rate("reads only the feature's tiles", 180, cohorts=8, seed=1) == 100
-    assert [pass_rate(name, 60, cohorts=8, seed=1) for name in IGNORING] == [0] * len(IGNORING)
+@pytest.mark.parametrize(
+    ("shares", "comparable"),
+    [([0, 1], True), ([0, 0, np.nan], True), ([1, 1, np.nan], False), ([0.3], False), ([np.nan, np.nan], False)],
+)
+def test_a_bag_that_must_keep_the_feature_is_not_compared(shares, comparable):
+    shares = np.array(shares, float)
+
+    assert is_comparable(shares, kept_tiles(shares, 5, np.random.default_rng(0))[0]) == comparable
+
+
+@pytest.mark.parametrize("name", [READS_THE_FEATURE, *IGNORING])
+def test_the_check_on_bags_passes_only_heads_that_read_the_feature(name):
+    assert pass_rates(name, [400], cohorts=4, seed=1) == [100 * (name == READS_THE_FEATURE)]
 
 
 @pytest.fixture(scope="module")
 def honest():
     scores = pd.concat([scored_cohort(0, 300, 2), scored_cohort(1, 300, 2, cohort="abroad")], ignore_index=True)
-    return scores, edits_of(scores, 0).assign(**{REMOVED_COLUMN: 0.3, EXAMINED_COLUMN: 1.0})
+    return scores, edits_of(scores, 0).assign(**{REMOVED_COLUMN: 0.3, COMPARABLE_COLUMN: 1.0})
 
 
 def verdict_of(scores, edits, **evidence):
@@ -114,10 +138,10 @@ def test_without_the_stain_check_a_perfect_record_is_not_trustworthy(honest):
     )
 
 
-@pytest.mark.parametrize("column", [EXAMINED_COLUMN, REMOVED_COLUMN])
+@pytest.mark.parametrize("column", [COMPARABLE_COLUMN, REMOVED_COLUMN])
 def test_a_feature_that_was_sought_in_one_class_or_found_in_none_clears_nothing(honest, column):
     scores, edits = honest
-    edits = edits.assign(**{column: 1.0 * edits["label"] * (column == EXAMINED_COLUMN)})
+    edits = edits.assign(**{column: 1.0 * edits["label"] * (column == COMPARABLE_COLUMN)})
 
     assert verdict_of(scores, edits) == ("inconclusive", [("Tumor outlines", "not_run")])
 
@@ -160,7 +184,7 @@ def test_no_indicator_is_given_for_a_site_that_is_constant_or_is_the_label(site)
 @pytest.mark.parametrize(("masked_keeps", "outcome"), [(0.0, "pass"), (0.5, "undecided")])
 def test_a_feature_of_one_class_must_hold_most_of_the_skill(honest, masked_keeps, outcome):
     scores, _ = honest
-    edits = edits_of(scores, 0, masked_keeps).assign(**{EXAMINED_COLUMN: 1.0, REMOVED_COLUMN: 0.3})
+    edits = edits_of(scores, 0, masked_keeps).assign(**{COMPARABLE_COLUMN: 1.0, REMOVED_COLUMN: 0.3})
 
     _, open_checks = verdict_of(scores, edits.assign(**{REMOVED_COLUMN: 0.3 * edits["label"]}))
 

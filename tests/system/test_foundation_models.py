@@ -10,8 +10,14 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from histoaudit.api import InputError, check_study, predict, register_model, run_study, view_run
+from histoaudit.api.bag_models import stage_bag_model
+from histoaudit.core.blobs import FolderBlobs
+from histoaudit.core.settings import load_settings
+from histoaudit.core.store import Store
 from histoaudit.phantom.cohort import write_cohort
 from histoaudit.phantom.files import write_imagescope
+from histoaudit.statistics.gates import UNKNOWN_OVERLAP
+from histoaudit.study.loading import load_study
 from tests.support.bags import write_stamp, write_timm_encoder, write_trident
 from tests.support.cohorts import edit_study
 from tests.support.needs import ROOT, program, shared
@@ -85,6 +91,21 @@ def test_an_encoders_head_meets_every_check_and_shows_its_attention(encoded):
     assert found.report.read_text().count("</span>Attention<") == 4
 
 
+def test_an_encoder_from_a_file_may_have_been_tuned_on_these_patients(encoded):
+    study, found, _ = encoded
+    pd.read_csv(study.with_name("slides.csv")).head(1).to_csv(study.with_name("tuned_on.csv"), index=False)
+    tuned = study.with_name("tuned.yaml")
+    tuned.write_text(study.read_text())
+    loaded = load_study(edit_study(tuned, models=[{"name": "m", "encoder": "encoder", "trained_on": "tuned_on.csv"}]))
+    store = Store(FolderBlobs(study.with_name("staged")), "local")
+
+    staged = stage_bag_model(store, loaded, loaded.spec.models[0], load_settings())
+
+    assert staged.seen_patients == [loaded.slides["patient"][0]]
+    assert UNKNOWN_OVERLAP.detail in found.audits[0].not_tested
+    assert "trained_on: none" in found.audits[0].notes[-1]
+
+
 def test_a_registered_head_gives_a_new_slide_the_score_that_its_audit_gave(encoded, tmp_path, monkeypatch):
     study, found, _ = encoded
     audited = table(found, "slide_scores", cohort="external").iloc[0]
@@ -122,12 +143,14 @@ def test_another_task_and_head_extract_no_feature_again(encoded):
     second = study.with_name("second.yaml")
     second.write_text(study.read_text())
     linear = {"name": "linear", "encoder": "encoder", "head": "linear", "training": {"learning_rate": 0.01}}
+    linear["trained_on"] = "none"
 
     (audit,) = run(edit_study(second, models=[linear], tasks={"tumour": tumour})).audits
 
     assert len(plain) == 28
     assert encodings(found.report.parent)[0] == plain
     assert (audit.unit, outcomes(audit)["skill", "internal"]) == ("tile", "pass")
+    assert UNKNOWN_OVERLAP.detail not in audit.not_tested
     assert "filled in" in next(check.detail for check in audit.checks if check.kind == "feature")
 
 
@@ -151,7 +174,7 @@ def of_files(tmp_path_factory):
                 "stamp": f"{number}.stamp.h5",
                 "patient": f"p{number}",
                 "mpp": MPP,
-                "annotation": "tumour.xml",
+                "annotation": "tumour.xml" * (number % 19 > 0),
                 "cohort": "internal" if number < 76 else "abroad",
                 "grade": "high" if high else "low",
                 "site": f"site {site}",
@@ -196,6 +219,7 @@ def test_feature_files_can_convict_a_head_but_never_clear_one(files_run):
     assert (own.verdict, len(own.checks)) == ("inconclusive", 5)
     assert own.embeddings[0].decoding_auroc.low > 0.8  # a risk that this head does not run
     assert (trained.verdict, outcomes(trained)["feature", "Tumor outlines"]) == ("inconclusive", "pass")
+    assert next(check.patients for check in trained.checks if check.kind == "feature") == 72  # of 76, with outlines
     assert (shortcut.verdict, shortcut.reason_code) == ("deceptive", "confounded")
     assert "It reproduced the scores in slides.csv" in files_run.report.read_text()
     assert set(table(files_run, "scores", model="own")["x"]) == set(CORNERS[:, 0])
@@ -208,11 +232,12 @@ def test_a_registered_head_scores_feature_files_of_its_own_kind(files_run, of_fi
     (scored,) = predict([of_files.with_name("3.stamp.h5")], tmp_path, model="own", slide_mpp=MPP)
 
     assert scored.prediction.score == pytest.approx(pd.read_csv(of_files.with_name("slides.csv"))["score"][3], abs=1e-4)
-    with pytest.raises(InputError, match=r"by TRIDENT .* takes 4 features a tile by STAMP"):
+    with pytest.raises(InputError, match=r"by TRIDENT .* takes 4 features a tile of 256 µm by STAMP"):
         predict([of_files.with_name("3.h5")], tmp_path, model="own")
 
 
-def test_check_reads_feature_files_and_says_that_they_cannot_clear_a_model(of_files):
+def test_check_reads_feature_files_and_says_that_they_cannot_clear_a_model(of_files, monkeypatch):
+    monkeypatch.setattr("histoaudit.preflight.power.SIMULATIONS", (1, 1))
     study = of_files.with_name("check.yaml")
     study.write_text(of_files.read_text())
     edit_study(
@@ -250,21 +275,13 @@ def test_a_study_that_would_mislead_is_refused(of_files, model, relies_on, said)
 
 
 @pytest.mark.slow
-def test_dinov2_is_audited_on_colon_and_a_second_task_extracts_nothing(tmp_path):
-    example = ROOT / "examples" / "colon_dinov2.yaml"
-    (first,) = run_study(example, tmp_path).audits
+def test_dinov2_is_audited_on_colon_and_two_tasks_extract_each_feature_once(tmp_path):
+    slides = len(pd.read_csv(shared("colon/slides.csv")))
+
+    first, second = run_study(ROOT / "examples" / "colon_dinov2.yaml", tmp_path).audits
+
     plain, _, glass_and_ink, _ = encodings(tmp_path)
-    spec = yaml.safe_load(example.read_text()) | {"slides": str(shared("colon/slides.csv"))}
-    spec["tasks"]["polyp"] = {
-        "label": {"from": "slides", "column": "diagnosis", "positive": "polyp", "negative": "normal"}
-    }
-    (tmp_path / "two.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-
-    again, second = run_study(tmp_path / "two.yaml", tmp_path).audits
-
     assert first.auroc.low > 0.9
-    assert outcomes(first)["nuisance", "stain"] == "pass"
+    assert outcomes(first)["nuisance", "stain"] == outcomes(second)["skill", "internal"] == "pass"
     assert first.verdict == "inconclusive"  # there is no external cohort
-    assert (again, outcomes(second)["skill", "internal"]) == (first, "pass")
-    assert len(plain) > 700
-    assert encodings(tmp_path)[::2] == [plain, glass_and_ink]
+    assert 0.99 * slides < len(plain) == len(glass_and_ink) <= slides

@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from histoaudit.api.given_models import stage_given
+from histoaudit.api.given_models import patients_seen, stage_given
 from histoaudit.core.bags import put_features
 from histoaudit.core.encoder_card import ENCODER_STAGE, FEATURE_FILE_STAGE, EncoderCard
 from histoaudit.core.errors import InputError, SlideError, said_of
@@ -35,7 +35,7 @@ from histoaudit.study.loading import Study
 from histoaudit.study.model_specs import BagSpec, GivenHeadSpec
 
 ENCODER = Stage(ENCODER_STAGE, version=1)
-FEATURE_FILE = Stage(FEATURE_FILE_STAGE, version=1)
+FEATURE_FILE = Stage(FEATURE_FILE_STAGE, version=2)
 POOLINGS = {
     "own": "its own output",
     "cls": "its class token",
@@ -52,10 +52,19 @@ def stage_bag_model(
         features, inputs = (
             _encoder(store, study, model, settings) if model.encoder else (_files(store, study, model, keep_files), [])
         )
-    staged = StagedModel()
+        seen = _seen_by_encoder(study, model)
+    staged = StagedModel(seen_patients=[])
     if isinstance(head := model.head, GivenHeadSpec):
         staged = stage_given(store, study, head, settings, BagInput(width=features.width, batch_axis=head.batch_axis))
-    return staged.model_copy(update={"features": features, "inputs": [*inputs, *staged.inputs]})
+    known = sorted({*(seen or ()), *(staged.seen_patients or ())})
+    seen = known if known or None not in (seen, staged.seen_patients) else None
+    return staged.model_copy(update={"features": features, "inputs": [*inputs, *staged.inputs], "seen_patients": seen})
+
+
+def _seen_by_encoder(study: Study, model: BagSpec) -> list[str] | None:
+    """Weights from a file may have been fine-tuned on these very patients, whom no fold then holds out."""
+    is_local = model.weights or (model.encoder and locate(model.encoder, study.path).is_dir())
+    return patients_seen(model.trained_on, study) if model.trained_on or is_local else []
 
 
 def _encoder(
@@ -81,6 +90,7 @@ def _encoder(
         f"the frozen encoder {name}{f' with the weights in {model.weights}' * bool(model.weights)}, which saw each "
         f"whole tile at {card.input_px} px and gave {POOLINGS[card.pooling]}"
     )
+    origin += ", and is assumed never to have seen these patients' labels" * (not model.trained_on)
     inputs = [InputDigest(kind="model", name=model.weights or name, sha256=each) for each in digests.values()]
     return StagedFeatures(encoder=outcome.key, width=width, origin=origin), inputs
 

@@ -58,7 +58,7 @@ def stage_given(
             raise InputError(
                 f"'{of_one_class[0]}' can be of one class only. Name that class's task under 'tasks'.", "invalid_value"
             )
-        seen = _seen(model, study)
+        seen = patients_seen(model.trained_on, study)
         if model.closed:
             keys = {name: _put_closed(store, model, card, study.path) for name, card in cards.items()}
         else:
@@ -195,12 +195,12 @@ def _put(store: Store, card: GivenCard) -> str:
     return GIVEN.run_once(store, objects, {}, lambda: Product(objects)).key
 
 
-def _seen(model: GivenSpec, study: Study) -> list[str] | None:
-    if model.trained_on is None or is_unknown(model.trained_on):
+def patients_seen(trained_on: str | None, study: Study) -> list[str] | None:
+    if trained_on is None or is_unknown(trained_on):
         return None
-    if folded(model.trained_on) == NOBODY:
+    if folded(trained_on) == NOBODY:
         return []
-    table = read_table(locate(model.trained_on, study.path), ["patient"], [])
+    table = read_table(locate(trained_on, study.path), ["patient"], [])
     return seen_in_training(table, "patient", study.slides["patient"].unique(), study.slides["path"])
 
 

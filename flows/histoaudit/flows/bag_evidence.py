@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from histoaudit.core.nuclei import NUCLEI, Expectation, type_number
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import (
-    EXAMINED_COLUMN,
     FEATURE_SHARE_COLUMN,
     GLASS_AND_INK_ARMS,
     INTERNAL,
@@ -45,8 +45,7 @@ class BagEdits:
             parts.append(self._without_nuisances(sample).groupby(sample["bag"]).first())
         if (tiles := self._with_shares(whole, sample)) is not None:
             # A bag's scores stand in each of its rows.
-            reduced = self.heads.score_reduced(tiles, self.sampling.control_draws).groupby(tiles["bag"]).mean()
-            parts.append(reduced.join(tiles[EXAMINED_COLUMN].groupby(tiles["bag"]).any().astype(float)))
+            parts.append(self.heads.score_reduced(tiles, self.sampling.control_draws).groupby(tiles["bag"]).mean())
         return pd.concat(parts, axis=1)
 
     def of_tiles(self, scored: pd.DataFrame) -> pd.DataFrame | None:
@@ -85,7 +84,7 @@ class BagEdits:
         """With how much of the expected feature each tile holds. Only a segmenter is too slow for whole bags."""
         source = self.expectation.source
         if FEATURE_SHARE_COLUMN in whole:
-            return whole.assign(**{EXAMINED_COLUMN: whole[FEATURE_SHARE_COLUMN].notna()})
+            return whole
         if (masked := self._with_masks(sample if source.drawn is None else whole)) is None:
             return None
         shares = masked[MASK_AREA_COLUMN].tolist()
@@ -93,8 +92,8 @@ class BagEdits:
             maps, number = PackedImages(current_session().store, masked, "types"), type_number(name, source.types)
             shares = [of_type(decode(maps[row]), number).mean() for row in range(len(maps))]
         # An empty file may only mean that nobody drew it.
-        examined = (masked[MASK_AREA_COLUMN] > 0) | (source.drawn is None)
-        return masked.assign(**{FEATURE_SHARE_COLUMN: shares}).assign(**{EXAMINED_COLUMN: examined})
+        examined = (masked[MASK_AREA_COLUMN].groupby(masked["bag"]).transform("max") > 0) | (source.drawn is None)
+        return masked.assign(**{FEATURE_SHARE_COLUMN: np.where(examined, shares, np.nan)})
 
     def _with_masks(self, tiles: pd.DataFrame) -> pd.DataFrame | None:
         dataset, source = self.heads.dataset, self.expectation.source

@@ -26,24 +26,29 @@ from histoaudit.study.sampling import at_most_per_slide, fold_seed
 from histoaudit.v1 import training_pb2
 
 HEADS: dict[HeadKind, str] = {"linear": "a linear head on the mean features", "attention": "a gated-attention head"}
+ENCODER_OF_UNKNOWN_PAST = (
+    "The encoder's weights come from a file, so they may have been fine-tuned on these patients. If they were not, "
+    "add 'trained_on: none' to the model."
+)
 
 
 def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
     store, staged = current_session().store, plan.models[model.name]
     features = staged.features
     assert features is not None
-    dataset, by_slide = _with_bags(dataset, features), dataset.task.has_slide_bags
+    reproduced = _reproduced(plan, dataset, model.head) if isinstance(model.head, GivenHeadSpec) else ""
+    dataset, by_slide, seen = _with_bags(dataset, features), dataset.task.has_slide_bags, staged.seen_patients
     claim = plan.spec.claim(dataset.name, model.name, dataset.classes[1]).model_copy(update={"bags": by_slide})
     if isinstance(model.head, GivenHeadSpec):
-        heads, trained, seen = FoldHeads(dataset, [staged.manifests[dataset.name]]), [], staged.seen_patients
+        heads, trained = FoldHeads(dataset, [staged.manifests[dataset.name]]), []
         claim = claim.model_copy(update={"threshold": given_card(heads.keys[0]).threshold_logit})
-        head = f"a head that is {origin_of(model.head)}, audited as it is. {_reproduced(plan, heads, model.head)}"
+        head = f"a head that is {origin_of(model.head)}, audited as it is. {reproduced}"
     else:
         most = _tiles_that_fit(dataset, features.width)
         outcomes = fan_out(
             "Training heads", [_training(dataset, model, fold, most) for fold in range(len(dataset.folds))]
         )
-        heads, trained, seen = FoldHeads(dataset, [each.key for each in outcomes]), list(map(_record, outcomes)), []
+        heads, trained = FoldHeads(dataset, [each.key for each in outcomes]), list(map(_record, outcomes))
         head = _trained_as(model, most)
     scored = _scored(heads)
     request = audit_request(claim, dataset, scored, None if seen is None else len(set(seen) & set(scored["patient"])))
@@ -51,10 +56,13 @@ def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
     editor = BagEdits(heads, features.encoder, plan.expectations[dataset.name], plan.spec.sampling)
     if (edits := editor.of_slides(scored) if by_slide else editor.of_tiles(scored)) is not None:
         request.edits = put_table(store, edits, "scores")
+    audit = reach_verdict(request)
+    if seen is None and model.is_trained_here:
+        audit = audit.model_copy(update={"notes": [*audit.notes, ENCODER_OF_UNKNOWN_PAST]})
     source = f"'{model.name}' took {features.width} features a tile from {features.origin}."
     return Audited(
         dataset=dataset,
-        audit=reach_verdict(request),
+        audit=audit,
         predictor=Predictor(
             task=dataset.name,
             model=model.name,
@@ -137,17 +145,21 @@ def _trained_as(model: BagSpec, most: int | None) -> str:
     )
 
 
-def _reproduced(plan: Plan, heads: FoldHeads, head: GivenHeadSpec) -> str:
-    """On the tiles of the head's first task, as for any model from elsewhere."""
+def _reproduced(plan: Plan, dataset: Dataset, head: GivenHeadSpec) -> str:
+    """On the tiles of the head's first task, and before any other slide is encoded."""
     staged = plan.models[head.name]
-    if heads.dataset.name != next(iter(staged.manifests)):
+    if dataset.name != next(iter(staged.manifests)):
         return ""
 
     def scores_of(slides: pd.Series) -> pd.DataFrame:
-        tiles = heads.dataset.tiles[heads.dataset.tiles["slide"].isin(slides)].assign(fold=EXTERNAL_FOLD)
-        return tiles.join(heads.score(tiles)) if len(tiles) else tiles.assign(score=0.0)
+        assert staged.features is not None
+        tiles = dataset.tiles[dataset.tiles["slide"].isin(slides)].assign(fold=EXTERNAL_FOLD)
+        if tiles.empty:
+            return tiles.assign(score=0.0)
+        few = _with_bags(replace(dataset, tiles=tiles, all_labelled=tiles), staged.features)
+        return tiles.join(FoldHeads(few, [staged.manifests[dataset.name]]).score(few.tiles))
 
-    return require_own_scores(staged, head, heads.dataset.name, scores_of)
+    return require_own_scores(staged, head, dataset.name, scores_of)
 
 
 def _scored(heads: FoldHeads) -> pd.DataFrame:

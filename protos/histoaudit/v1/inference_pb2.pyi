@@ -540,7 +540,7 @@ class ScoreReducedBagsResponse(_message.Message):
 
     @_builtins.property
     def output(self) -> _common_pb2.Output:
-        """Object "scores", with "removed" and the bag's "masked", "control_0", ... in the order of the list."""
+        """Object "scores", with "removed" and the bag's "comparable", "masked", "control_0", ... in the order of the list."""
 
     def __init__(
         self,

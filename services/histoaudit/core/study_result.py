@@ -22,9 +22,11 @@ class FeatureKind(Schema):
     tool: str
     encoder: str  # empty where they name none
     width: int
+    tile_size: str  # as they state it, such as "256 px at 20x"; empty where they do not
 
     def __str__(self) -> str:
-        return f"{self.width} features a tile by {self.tool} ({self.encoder or 'no encoder named'})"
+        size = f" of {self.tile_size}" * bool(self.tile_size)
+        return f"{self.width} features a tile{size} by {self.tool} ({self.encoder or 'no encoder named'})"
 
 
 class BagModel(Schema):

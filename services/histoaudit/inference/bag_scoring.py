@@ -11,7 +11,7 @@ from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import Floats
 from histoaudit.imaging.batches import in_order
 from histoaudit.inference.edits import Edit
-from histoaudit.inference.removal import kept_tiles
+from histoaudit.inference.removal import is_comparable, kept_tiles
 from histoaudit.models.encoders import Encoder
 from histoaudit.models.heads import BagScorer
 
@@ -48,12 +48,13 @@ class HeadEnsemble:
     def score_reduced(
         self, features: Floats, sizes: NDArray[np.intp], shares: NDArray[np.float64], draws: int, seed: int
     ) -> NDArray[np.float64]:
-        """One row per tile: whether it is removed, its bag's score without such tiles, and that of each control."""
+        """One row per tile: whether it is removed; then whether its bag is comparable, and that bag's scores."""
         parts = []
         for rows in np.split(np.arange(len(features)), np.cumsum(sizes)[:-1]):
             bag = features[rows]
             # Seeded by the bag itself, so its controls do not depend on what else is in the list.
             kept = kept_tiles(shares[rows], draws, np.random.default_rng([seed, zlib.crc32(bag[0].tobytes())]))
             scores = [self.score(bag[each], each.sum(keepdims=True))[0, 0] for each in kept]
-            parts.append(np.column_stack([~kept[0], np.tile(scores, (len(rows), 1))]))
+            of_bag = [is_comparable(shares[rows], kept[0]), *scores]
+            parts.append(np.column_stack([~kept[0], np.tile(of_bag, (len(rows), 1))]))
         return np.concatenate(parts)

@@ -13,7 +13,7 @@ from histoaudit.core.bags import FEATURE_COLUMNS, BagList, SlideBags, put_featur
 from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import type_number
 from histoaudit.core.progress import OnProgress
-from histoaudit.core.results import FEATURE_SHARE_COLUMN, PLAIN, REMOVED_COLUMN, masking_arms
+from histoaudit.core.results import COMPARABLE_COLUMN, FEATURE_SHARE_COLUMN, PLAIN, REMOVED_COLUMN, masking_arms
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store, digest_of
@@ -29,7 +29,7 @@ from histoaudit.v1 import inference_pb2 as pb
 ENCODING = Stage("encoding", version=1)
 SLIDE_FEATURES = Stage("slide_features", version=1)
 BAG_SCORING = Stage("bag_scoring", version=1)
-REDUCED_BAG_SCORING = Stage("reduced_bag_scoring", version=1)
+REDUCED_BAG_SCORING = Stage("reduced_bag_scoring", version=2)
 
 
 class BagServicer(Servicer):
@@ -96,7 +96,9 @@ class BagServicer(Servicer):
             def score(heads: HeadEnsemble, slide: SlideBags, table: pd.DataFrame) -> pd.DataFrame:
                 shares = table[FEATURE_SHARE_COLUMN].to_numpy(float)[slide.rows]
                 scores = heads.score_reduced(slide.features, slide.sizes, shares, draws, request.seed)
-                return pd.DataFrame(scores, slide.rows, [REMOVED_COLUMN, *masking_arms(draws)], float)
+                return pd.DataFrame(
+                    scores, slide.rows, [REMOVED_COLUMN, COMPARABLE_COLUMN, *masking_arms(draws)], float
+                )
 
             parameters, needs = {"variant": PLAIN, "control_draws": draws, "seed": request.seed}, [FEATURE_SHARE_COLUMN]
             return self._by_slide(

@@ -18,5 +18,11 @@ def kept_tiles(shares: NDArray[np.float64], draws: int, rng: np.random.Generator
     kept = np.ones((1 + draws, len(shares)), bool)
     if len(examined):
         poor = shares[examined] <= shares[examined].mean() + SHARE_ROUNDING
-        kept[:, examined] = [poor, *(rng.permutation(poor) for _ in range(draws))]
+        kept[:, examined] = poor
+        kept[1:, examined] = rng.permuted(kept[1:, examined], axis=1)
     return kept
+
+
+def is_comparable(shares: NDArray[np.float64], kept: Mask) -> bool:
+    """Not if the bag keeps the feature while others lose it: it was not examined, or holds it evenly throughout."""
+    return not kept.all() or np.fmax.reduce(shares) <= SHARE_ROUNDING

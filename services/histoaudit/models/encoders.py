@@ -13,6 +13,7 @@ from histoaudit.models.networks import as_pixels
 
 # With these a configuration could make the library read a file, or fetch weights or compute kernels.
 FETCHING_KEYS = ("pretrained", "checkpoint", "cache_dir", "backbone", "implementation", "quantization", "auto_map")
+HARMLESS_KEY = "_attn_implementation_autoset"  # a note that some versions of transformers saved
 
 
 def skeleton(library: str, architecture: str, configuration: dict[str, Any]) -> nn.Module:
@@ -27,7 +28,7 @@ def _fetching_keys(value: Any) -> list[str]:
     if not isinstance(value, dict):
         return []
     stated = [key for key, each in value.items() if each is True or (each and isinstance(each, str | dict))]
-    own = [key for key in stated if any(word in str(key) for word in FETCHING_KEYS)]
+    own = [key for key in stated if key != HARMLESS_KEY and any(word in str(key) for word in FETCHING_KEYS)]
     return own + [key for each in value.values() for key in _fetching_keys(each)]
 
 

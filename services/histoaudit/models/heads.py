@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from histoaudit.core.errors import InputError
 
 HIDDEN_WIDTH, ATTENTION_WIDTH = 128, 64
-MIN_SPREAD = 1e-6
+MIN_SPREAD, MIN_SHARE_OF_MEAN_SPREAD = 1e-6, 0.5
 
 
 class BagScores(NamedTuple):
@@ -76,7 +76,8 @@ def new_head(kind: str, features: Tensor, generator: torch.Generator) -> Head:
     # Or the first scores would be a random reading of the features, which few steps do not undo.
     nn.init.zeros_(head.classify.weight)
     spread, head.centre = torch.std_mean(features, dim=0, correction=0)
-    head.spread = spread.where(spread > MIN_SPREAD, 1)
+    # A feature that is nearly constant here would otherwise swamp the rest in a cohort where it is not.
+    head.spread = spread.clamp(min=max(MIN_SPREAD, MIN_SHARE_OF_MEAN_SPREAD * spread.mean().item()))
     return head
 
 

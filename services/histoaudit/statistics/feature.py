@@ -3,12 +3,14 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
-from histoaudit.core.results import EXAMINED_COLUMN, MASK_AREA_COLUMN, REMOVED_COLUMN, Check, masking_column
+from histoaudit.core.results import COMPARABLE_COLUMN, MASK_AREA_COLUMN, REMOVED_COLUMN, Check, masking_column
 from histoaudit.statistics.auroc import auroc
-from histoaudit.statistics.challenges import NO_SKILL, Context, Ruling, not_run, shortfall
+from histoaudit.statistics.challenges import MIN_PATIENTS, NO_SKILL, Context, Ruling, not_run, shortfall
 from histoaudit.statistics.jackknife import ALPHA, Estimate
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort
@@ -16,6 +18,7 @@ from histoaudit.statistics.units import Cohort
 MIN_CONTROL_SKILL_KEPT = 0.5
 MIN_CONTROL_DRAWS = 5
 MIN_AREA_RATIO = 2 / 3
+SCORE_DECIMALS = 9  # so that bags which lost nothing tie
 ALPHA_TO_PASS = 0.005  # at 0.025, over 1% of the models that ignore the feature pass
 
 
@@ -30,15 +33,14 @@ def feature_of(edits: Cohort | None, context: Context, from_feature_files: bool 
         return not_run("feature", subject, "mechanism_untested", detail, remedy=f"Tiles fine enough to show {subject}.")
     if problem := _unfair_masks(edits.tiles, subject):
         return not_run("feature", subject, "mechanism_untested", problem, remedy="A feature that both classes have.")
-    if problem := _unfair_removal(edits.tiles, subject):
-        remedy = "Slides of both classes, each examined for the feature, that hold tiles with and without it."
-        return not_run("feature", subject, "mechanism_untested", problem, remedy=remedy)
-    check, of_all = _feature_by(edits, "", context), masking_column("audit", 0)
+    if REMOVED_COLUMN in edits.tiles:
+        return _feature_of_bags(edits, context)
+    check, of_all = feature(*_aurocs(edits, ""), context), masking_column("audit", 0)
     # Tumour nuclei lie in one class, so filling them in shifts that class alone, whatever the model reads.
     if (
         check.outcome == "pass"
         and _draws(edits, of_all)
-        and (whole := _feature_by(edits, of_all, context)).outcome != "pass"
+        and (whole := feature(*_aurocs(edits, of_all), context)).outcome != "pass"
     ):
         detail = (
             f"Filling in {subject} costs skill, but filling in all nuclei is not shown to (AUROC "
@@ -52,13 +54,12 @@ def _draws(edits: Cohort, prefix: str) -> list[str]:
     return [name for name in edits.tiles.columns if name.startswith(f"{prefix}control_")]
 
 
-def _feature_by(edits: Cohort, prefix: str, context: Context) -> Check:
+def _aurocs(edits: Cohort, prefix: str) -> tuple[Estimate, Estimate, list[Estimate]]:
+    """Unedited, without the feature, and of each control."""
     unedited, masked, *controls = (
         auroc(edits.scored(name)) for name in ("score", f"{prefix}masked", *_draws(edits, prefix))
     )
-    return feature(
-        unedited, masked, controls, context, REMOVED_COLUMN in edits.tiles and lies_in_one_class(edits.tiles)
-    )
+    return unedited, masked, controls
 
 
 def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
@@ -73,21 +74,30 @@ def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
     )
 
 
-def _unfair_removal(bags: pd.DataFrame, subject: str) -> str:
-    if REMOVED_COLUMN not in bags:
-        return ""
-    if not bags[REMOVED_COLUMN].any():
-        return f"No bag has tiles both with and without {subject}, so none could be removed."
-    if _alike(examined := _by_class(bags, bags[EXAMINED_COLUMN])):
-        return ""
-    return (
-        f"{examined[True]:.0%} of the positive patients' slides were examined for {subject}, and {examined[False]:.0%} "
-        "of the negative ones'. Removing those tiles would shift one class alone, whatever the model reads."
-    )
+def _feature_of_bags(edits: Cohort, context: Context) -> Check:
+    """Bags that keep the feature are left out: beside bags that lost it, they would scramble any head's ranking."""
+    subject, needed = context.claim.relies_on, context.claim.thresholds.fail_skill_lost
+    bags = replace(edits, tiles=edits.tiles[edits.tiles[COMPARABLE_COLUMN] > 0])
+    reduced = bags.tiles[REMOVED_COLUMN] > 0
+    if (count := bags.raw().rarer_class_patients if reduced.any() else 0) < MIN_PATIENTS:
+        detail = f"{count} patients of one class have a bag that can be rid of {subject}; {MIN_PATIENTS} are needed."
+        remedy = "Slides of both classes, each examined for the feature, that hold tiles with and without it."
+        return not_run("feature", subject, "mechanism_untested", detail, remedy=remedy)
+    unedited, masked, controls = _aurocs(bags, "")
+    lost, doubt = SkillLost.paired(unedited, mean_of(controls) - masked), ""
+    if not SkillLost.paired(unedited, _convergence(bags)).is_above(0, ALPHA_TO_PASS):
+        doubt = "the scores only get noisier, as losing those tiles is not shown to move the classes together"
+    elif not _alike(_by_class(bags.tiles, reduced)) and not lost.is_above(needed, ALPHA):
+        # Taking tiles from one class shifts it, if the model merely scores such tiles high wherever they are.
+        doubt = f"mostly one class has such tiles, so losing them must be shown to cost over {needed:.0%} of the skill"
+    return feature(unedited, masked, controls, context, doubt)
 
 
-def lies_in_one_class(bags: pd.DataFrame) -> bool:
-    return not _alike(_by_class(bags, bags[REMOVED_COLUMN] > 0))
+def _convergence(bags: Cohort) -> Estimate:
+    """Above 0 if losing the feature lowers positive bags more than negative ones. Noise alone also lowers an AUROC."""
+    masked = bags.raw("masked")
+    control = np.mean([bags.raw(name).score for name in _draws(bags, "")], axis=0)
+    return auroc(replace(masked, score=(control - masked.score).round(SCORE_DECIMALS))).scaled(1, -0.5)
 
 
 def _by_class(rows: pd.DataFrame, values: pd.Series) -> pd.Series:
@@ -105,9 +115,9 @@ def mean_of(draws: Sequence[Estimate]) -> Estimate:
 
 
 def feature(
-    unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context, in_one_class: bool = False
+    unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context, doubt: str = ""
 ) -> Check:
-    """Never fails: a model may rest on other features that are just as valid."""
+    """Never fails: a model may rest on other features that are just as valid. A `doubt` keeps it from passing."""
     subject = context.claim.relies_on
     control = mean_of(controls)
     lost = SkillLost.paired(unedited, control - masked)
@@ -124,14 +134,12 @@ def feature(
         ruling = Ruling(
             "undecided", "mechanism_unproven", f"the model is not shown to rely on {subject}", other_evidence
         )
-    elif in_one_class and not lost.is_above(needed := context.claim.thresholds.fail_skill_lost, ALPHA):
-        # Taking tiles from one class shifts it, if the model merely scores such tiles high wherever they are.
-        meaning = (
-            f"mostly one class has such tiles, so losing them must be shown to cost over {needed:.0%} of the skill"
-        )
-        ruling = Ruling("undecided", "mechanism_unproven", meaning, other_evidence)
     elif lost.is_above(0, ALPHA_TO_PASS):
-        ruling = Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
+        ruling = (
+            Ruling("undecided", "mechanism_unproven", doubt, other_evidence)
+            if doubt
+            else Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
+        )
     else:
         ruling = Ruling(
             "undecided", "too_few_patients", f"it may rely on {subject}, but these patients are too few to be sure"

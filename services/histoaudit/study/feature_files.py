@@ -27,6 +27,7 @@ class FeatureFile:
     side_level0_px: int
     tool: str
     encoder: str  # empty where the file does not say
+    tile_size: str  # likewise; it is the same for slides of any magnification
     slide_px: tuple[int, int] = (0, 0)  # width and height; as far as the tiles reach, if the slide is unknown
 
     @property
@@ -46,7 +47,7 @@ class FeatureFile:
 
     @property
     def kind(self) -> FeatureKind:
-        return FeatureKind(tool=self.tool, encoder=self.encoder, width=self.features.shape[1])
+        return FeatureKind(tool=self.tool, encoder=self.encoder, width=self.features.shape[1], tile_size=self.tile_size)
 
 
 def read_feature_file(
@@ -73,7 +74,8 @@ def _trident_or_clam(file: h5py.File, tile_level0_px: int | None) -> FeatureFile
     features, corners = _matrix(file, "features"), _matrix(file, "coords")
     if corners.dtype.kind == "f" and (corners % 1).any():
         raise InputError("its coordinates are not whole pixels, and it states no other unit.", "unknown_unit")
-    stated = file["coords"].attrs.get("patch_size_level0")
+    attributes = file["coords"].attrs
+    stated = attributes.get("patch_size_level0")
     if stated is None and tile_level0_px is None:
         raise InputError(
             "does not state its tiles' size, as CLAM's files never do. Add 'tile_level0_px' to the model: CLAM's "
@@ -82,7 +84,9 @@ def _trident_or_clam(file: h5py.File, tile_level0_px: int | None) -> FeatureFile
         )
     side = round(float(stated or tile_level0_px or 0))
     encoder = _text(file["features"].attrs.get("encoder", ""))
-    return FeatureFile(features, _pixels(corners), side, "CLAM" if stated is None else "TRIDENT", encoder)
+    side_px, power = (float(attributes.get(name, 0)) for name in ("patch_size", "target_magnification"))
+    size = f"{side_px:g} px at {power:g}x" * bool(side_px and power)
+    return FeatureFile(features, _pixels(corners), side, "CLAM" if stated is None else "TRIDENT", encoder, size)
 
 
 def _stamp(file: h5py.File, mpp: float | None) -> FeatureFile:
@@ -100,7 +104,8 @@ def _stamp(file: h5py.File, mpp: float | None) -> FeatureFile:
         )
     features, corners_um = _matrix(file, "feats"), _matrix(file, "coords")
     corners = _pixels(corners_um.astype(float) / mpp)
-    return FeatureFile(features, corners, round(float(side_um) / mpp), "STAMP", _text(attributes.get("extractor", "")))
+    encoder, size = _text(attributes.get("extractor", "")), f"{float(side_um):g} µm"
+    return FeatureFile(features, corners, round(float(side_um) / mpp), "STAMP", encoder, size)
 
 
 def _matrix(file: h5py.File, name: str) -> NDArray[Any]:

@@ -175,6 +175,7 @@ class BagSpec(BaseModelSpec, EncoderOptions):
 
     encoder: Name | None = None
     weights: Name | None = None
+    trained_on: Name | None = None  # the patients whose labels the encoder saw
     features: Name | None = None
     tile_level0_px: int | None = Field(None, ge=1, le=1 << 20)
     head: Annotated[
@@ -207,7 +208,7 @@ class BagSpec(BaseModelSpec, EncoderOptions):
     def _consistent(self) -> Self:
         if bool(self.encoder) == bool(self.features):
             raise ValueError("a head needs either an 'encoder' or a column of 'features', and not both")
-        of_encoders = {*TilesSpec.model_fields, *EncoderOptions.model_fields, "weights"}
+        of_encoders = {*TilesSpec.model_fields, *EncoderOptions.model_fields, "weights", "trained_on"}
         unused = (of_encoders if self.features else {"tile_level0_px"}) | (
             set() if self.is_trained_here else {"training"}
         )

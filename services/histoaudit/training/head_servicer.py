@@ -20,7 +20,7 @@ from histoaudit.models.device import on_device
 from histoaudit.training.fit_head import LabelledBags, fit_head
 from histoaudit.v1 import training_pb2 as pb
 
-HEAD_TRAINING = Stage(HEAD_STAGE, version=1)
+HEAD_TRAINING = Stage(HEAD_STAGE, version=2)
 
 
 class HeadServicer(Servicer):
