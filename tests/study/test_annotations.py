@@ -7,9 +7,12 @@ import pytest
 import shapely
 
 from histoaudit.core.errors import InputError
+from histoaudit.core.study_result import Predictor
 from histoaudit.study.annotation_spec import AnnotationSpec
 from histoaudit.study.annotations import read_drawing, read_outlines
 from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.scope import outlines_for, with_annotations
+from histoaudit.study.spec import StudySpec
 from tests.support.drawings import asap_xml, geojson, square
 from tests.support.needs import shared
 
@@ -164,3 +167,23 @@ def test_shapes_that_give_no_area_are_not_a_slide_without_tumour(text, cause, tm
     (tmp_path / "a").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_outlines(tmp_path / "a")
+
+
+def test_a_new_slides_outlines_mean_what_they_meant_in_the_models_study(tmp_path):
+    tasks = {
+        "t": {"label": {"from": "slides", "column": "y"}, "within": "Tumor"},
+        "u": {"label": {"from": "annotation", "positive": "Stroma"}},
+    }
+    meanings = {"classes": {"Tumor": "_0"}, "holes": "normal", "qupath_origin": "plane"}
+    study = StudySpec(slides="slides.csv", annotations=meanings, tasks=tasks)
+    registered = with_annotations(Predictor(task="t", model="m", tiles=None, within="Tumor"), study)
+    predictor, path = Predictor.model_validate_json(registered.model_dump_json()), tmp_path / "a.geojson"
+    drawn = [("Tumor", square(0, 0, 30)), ("_0", square(50, 0, 10)), ("normal", square(9, 9, 5))]
+    path.write_text(geojson([*drawn, ("Stroma", square(70, 0, 9))]))
+
+    tumour = outlines_for(predictor, path, lambda: (500, 500)).areas["Tumor"]
+
+    assert (tumour.area, tumour.bounds) == (900 + 100 - 25, (0, 0, 60, 30))
+    path.write_text(geojson([*drawn, ("Tumour", square(70, 0, 9))]))
+    with pytest.raises(InputError, match="has outlines of 'Tumour'"):
+        outlines_for(predictor, path)

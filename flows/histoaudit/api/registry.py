@@ -26,6 +26,7 @@ def register_model(
 ) -> RegisteredModel:
     """Copy one model of a finished run, and its audit, to the registry. The run's folder may then go."""
     from histoaudit.study.model_specs import GivenSpec
+    from histoaudit.study.scope import with_annotations
 
     (run, _), registry = open_run(Path(folder)), open_registry()
     number, *others = audits_named(run, task, model)
@@ -44,7 +45,7 @@ def register_model(
     record = RegisteredModel(
         name=name,
         audit=audit,
-        predictor=run.result.predictors[number],
+        predictor=with_annotations(run.result.predictors[number], run.plan.spec),
         models=run.atlas.audits[number].models,
         code_sha256=run.plan.models[audit.model].code_sha256,
         plan_sha256=run.result.plan_sha256,

@@ -26,8 +26,8 @@ from histoaudit.models.checkpoints import read_model
 from histoaudit.models.device import on_device
 from histoaudit.models.stored_heads import StoredEncoder, read_head
 from histoaudit.study.aggregation import slide_scores
-from histoaudit.study.annotations import read_outlines
 from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.scope import outlines_for
 from histoaudit.tiling.cutting import Cutter, Tile
 from histoaudit.tiling.export import inside_outlines, opened_on_grid
 
@@ -57,9 +57,7 @@ class SlideScorer:
             return self._score_file(Path(path), slide_mpp, annotation)
         with opened_on_grid(path, predictor.tiles, slide_mpp) as (slide, grid):
             cutter, shape = Cutter(slide, grid, predictor.tiles), (grid.rows, grid.columns)
-            wanted = (
-                inside_outlines(slide, grid, annotation, str(predictor.within)) if annotation else np.ones(shape, bool)
-            )
+            wanted = inside_outlines(slide, grid, annotation, predictor) if annotation else np.ones(shape, bool)
 
             def kept() -> Iterator[Tile]:
                 for done, tile in enumerate(cutter.tiles(self._pool, settings.threads)):
@@ -96,7 +94,11 @@ class SlideScorer:
         if read.kind != bags.files:
             raise InputError(f"{path}: holds {read.kind}, but the model takes {bags.files}.", "wrong_features")
         boxes = tile_boxes(read.corners_level0[:, 0], read.corners_level0[:, 1], read.side_level0_px)
-        wanted = read_outlines(annotation).holds(within, boxes) if annotation else np.ones(len(boxes), bool)
+        wanted = (
+            outlines_for(self._model.predictor, annotation).holds(within, boxes)
+            if annotation
+            else np.ones(len(boxes), bool)
+        )
         if not wanted.any():
             raise InputError(f"{path}: has no tile inside outlines of {within}. Check {annotation}.", "no_tiles")
         scores = self._scores(read.corners_level0[wanted], read.features[wanted].astype(np.float32))

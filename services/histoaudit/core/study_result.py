@@ -1,5 +1,7 @@
 """The schema of audit.json for a study of slides."""
 
+from pydantic import Field, JsonValue
+
 from histoaudit.core.paper import PaperTask
 from histoaudit.core.provenance import FilterStep
 from histoaudit.core.recipes import Mark, TileRecipe
@@ -46,6 +48,7 @@ class Predictor(Schema):
     model: str
     tiles: TileRecipe | None  # None for feature files
     within: str | None  # the outlines that its tiles lay in
+    annotations: dict[str, JsonValue] = Field(default_factory=dict)  # its study's, once it is registered
     aggregate: Aggregate = "median"
     trained_here: bool = True
     description: str = ""  # for the methods; empty for the paper's networks

@@ -1,9 +1,10 @@
 """Tiles a slide straight into a Parquet file of the user's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +17,13 @@ from histoaudit.core.places import Address
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
+from histoaudit.core.study_result import Predictor
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide
-from histoaudit.study.annotations import read_outlines
+from histoaudit.study.annotations import Origin, read_outlines
 from histoaudit.study.cohort import NO_PLACES
 from histoaudit.study.outlines import Boxes, Outlines, tile_boxes
-from histoaudit.study.text import listed
+from histoaudit.study.scope import outlines_for
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import Grid, plan_grid
 from histoaudit.tiling.stain_reference import fit_reference
@@ -77,15 +79,10 @@ def opened_on_grid(path: Address, recipe: TileRecipe, slide_mpp: float | None) -
         yield slide, plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
 
 
-def inside_outlines(slide: Slide, grid: Grid, annotation: Path, name: str) -> np.ndarray:
-    """For each row and column of the grid, whether outlines of that class hold the whole tile."""
-    outlines = _outlines(slide, annotation)
-    if not outlines.find(name):
-        raise InputError(
-            f"{annotation}: has no outlines of class '{name}' (found {listed(outlines.areas)}). Rename them.",
-            "unknown_class",
-        )
-    return outlines.holds(name, _boxes(grid)).reshape(grid.rows, grid.columns)
+def inside_outlines(slide: Slide, grid: Grid, annotation: Path, predictor: Predictor) -> np.ndarray:
+    """For each row and column of the grid, whether the outlines that the model was audited in hold the whole tile."""
+    outlines = _outlines(slide, annotation, partial(outlines_for, predictor))
+    return outlines.holds(str(predictor.within), _boxes(grid)).reshape(grid.rows, grid.columns)
 
 
 @contextmanager
@@ -104,10 +101,10 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     return _outlines(slide, annotation).classes(_boxes(grid)).reshape(grid.rows, grid.columns)
 
 
-def _outlines(slide: Slide, annotation: Path) -> Outlines:
+def _outlines(slide: Slide, annotation: Path, read: Callable[[Path, Origin], Outlines] = read_outlines) -> Outlines:
     if slide.tile_files:
         raise InputError(f"{annotation}: {NO_PLACES}", "tiles_have_no_places")
-    outlines = read_outlines(annotation, lambda: slide.origin_px)
+    outlines = read(annotation, lambda: slide.origin_px)
     if outlines.miss(slide.width_px, slide.height_px):
         raise InputError(
             f"{annotation}: no outline lies on the slide. Check that they belong together.",
