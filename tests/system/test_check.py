@@ -195,20 +195,23 @@ def test_each_model_is_foreseen_on_its_own_tiles_and_by_what_is_known_of_its_tra
         known | {"name": "twin"},
         known | {"name": "unknown", "trained_on": "unknown"},
         known | {"name": "coarse", "mpp": 2},
+        known | {"name": "leaky", "trained_on": "seen.csv"},
     ]
+    (tmp_path / "seen.csv").write_text("patient\np3\n")
     # No slide holds a tile of the study's size, and no such folds could be made. These models need neither.
     study = cohort(tmp_path, 80, {"t": DRIVER}, external=40, models=models, tiles={}, folds={"whole": "mpp"})
 
     with mock.patch.object(power, "SIMULATIONS", (2, 2)):
         result = check_study(study)
 
-    assert result.problems == []
+    assert [each.reason_code for each in result.problems] == ["leakage"]
     assert [(each.models, each.best_verdict) for each in result.tasks] == [
         (["known", "twin"], "trustworthy"),
         (["unknown"], "inconclusive"),
         (["coarse"], "inconclusive"),
+        (["leaky"], "inconclusive"),
     ]
     assert [text[:29] for text in result.tasks[1].missing] == ["The list of training patients"]
     assert "No masks of nuclei" in powers(result.tasks[2])["feature", "nuclei"].cannot_run
-    assert [each.tiles for each in result.tasks] == pytest.approx([120 * 16, 120 * 16, 120], rel=0.15)
+    assert [each.tiles for each in result.tasks] == pytest.approx([120 * 16, 120 * 16, 120, 120 * 16], rel=0.15)
     assert result.cost.tiles == pytest.approx(120 * 17, rel=0.15)
