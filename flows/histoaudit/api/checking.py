@@ -16,6 +16,8 @@ from histoaudit.core.store import Store, encode_json
 from histoaudit.study.problems import Problems
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from histoaudit.flows.plan import StagedModel
     from histoaudit.preflight.cost import Speed
     from histoaudit.report.check_page import OutlinedSlide
@@ -63,7 +65,8 @@ def _look_ahead(
     usable = {cut: with_usable_slides(study, each) for cut, each in glimpses.items()}
     jobs = [(task, models) for task in study.spec.tasks for models in alike_models(study.spec, task, staged)]
     later = Problems() if problems.found else problems  # a task may fail only because rows were set aside
-    tasks, units = [], {}
+    tasks = []
+    units: dict[tuple[str, str], pd.DataFrame] = {}
     monitor.begin(STEP, len(jobs))
     for task, models in jobs:
         with later.noted():
