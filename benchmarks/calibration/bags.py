@@ -158,7 +158,7 @@ def main() -> int:
             "Coverage of the indicators' intervals, at worst", "at least 90", cell(least), bool((least >= 90).all())
         ),
     ]
-    kinds = {"Relies on the feature": HONEST, "Ignores it": IGNORING, "Fools the check": FOOLING}
+    kinds = {"Relies on the feature": HONEST, "Ignores it": IGNORING, "Could fool the check": FOOLING}
     rows = [(kind, name, cohorts[name], cell(rates[name])) for kind, scenarios in kinds.items() for name in scenarios]
     tables = {
         "bags": table(["Head", "Scenario", "Cohorts", "Passes"], rows),
