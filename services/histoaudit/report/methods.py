@@ -137,7 +137,7 @@ def _statistics(result: StudyResult) -> str:
         else "Intervals come from leaving out one patient at a time.",
         f"For each patient and label, edits used seeded samples of tiles: at most {sampling.masking_tiles}"
         f"{''.join(saliency)}." * any(each.tiles and not each.scores_bags for each in result.predictors),
-        f"Bags were edited, and nuclei found, in seeded samples of at most {sampling.bag_tiles} tiles a slide."
+        f"Edits of bags, and any segmenter, used a seeded sample of at most {sampling.bag_tiles} of a slide's tiles."
         * any(each.tiles and each.scores_bags for each in result.predictors),
         f"A bag's expected feature was tested by removing the tiles that held more of it than the bag's mean, against "
         f"{sampling.control_draws} random removals of as many."
