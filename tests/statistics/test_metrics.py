@@ -100,6 +100,15 @@ def test_repeating_tiles_does_not_narrow_an_interval():
     assert auroc(as_scored(pd.concat([tiles] * 7))).margin == pytest.approx(auroc(as_scored(tiles)).margin)
 
 
+@pytest.mark.parametrize("errors", [0, 1, 2, 30, 62, 63])
+def test_one_call_a_patient_has_the_exact_binomial_interval(errors):
+    tiles = pd.DataFrame({"patient": range(63), "slide": range(63), "label": False, "score": np.arange(63) < errors})
+    (row,) = performance("external", tiles.astype({"score": float}), 0.5)
+
+    exact = stats.binomtest(63 - errors, 63).proportion_ci()
+    assert (row.specificity.low, row.specificity.high) == pytest.approx((exact.low, exact.high))
+
+
 def test_a_perfect_auroc_is_still_uncertain():
     rows = as_scored(pd.DataFrame({"patient": range(30), "score": range(30), "label": np.arange(30) >= 20}))
     interval = proportion_interval(auroc(rows), rows.rarer_class_patients)

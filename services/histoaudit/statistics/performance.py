@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import betaincinv
 
 from histoaudit.core.results import (
     ATTRIBUTE_COLUMN,
@@ -17,7 +18,7 @@ from histoaudit.core.results import (
     Stratum,
 )
 from histoaudit.statistics.auroc import Scored, auroc, winning_pairs
-from histoaudit.statistics.jackknife import Codes, Estimate, proportion_interval, ratio, sums
+from histoaudit.statistics.jackknife import ALPHA, Codes, Estimate, proportion_interval, ratio, sums
 from histoaudit.statistics.strata import MISSING, stratify
 from histoaudit.statistics.units import Cohort, as_scored, varies_within
 from histoaudit.study.aggregation import patient_scores, slide_scores
@@ -88,11 +89,14 @@ def auroc_alone(rows: Scored, strata: Codes) -> float | None:
 def _metrics(rows: Scored, threshold: float | None) -> dict[str, Any]:
     rarer = rows.rarer_class_patients
     recalls = [None if threshold is None else recall(rows, label, threshold) for label in (True, False)]
-    sensitivity, specificity = (each and proportion_interval(each, each.patients) for each in recalls)
+    sensitivity, specificity = (
+        each and _recall_interval(each, int(np.sum(rows.label == label)))
+        for each, label in zip(recalls, (True, False), strict=True)
+    )
     accuracy = None
     if recalls[0] and recalls[1] and sensitivity and specificity:
         accuracy = proportion_interval(replace((recalls[0] + recalls[1]).scaled(0.5), patients=rows.patients), rarer)
-        if {sensitivity.value, specificity.value} & {0, 1}:
+        if {sensitivity.value, specificity.value} & {0, 1} or len(rows.score) == rows.patients:
             accuracy = _mean_of(sensitivity, specificity)
     return {
         "count": len(rows.score),
@@ -113,8 +117,17 @@ def recall(rows: Scored, label: bool, threshold: float) -> Estimate | None:
     return ratio(rows.by_patient(weight * ((rows.score >= threshold) == label)), totals, int(np.count_nonzero(totals)))
 
 
+def _recall_interval(estimate: Estimate, calls: int) -> Interval:
+    """Clopper and Pearson's where each patient has one call: the jackknife is far too wide with one or two errors."""
+    right = estimate.value * calls
+    if calls != estimate.patients or not 0.5 < right < calls - 0.5:
+        return proportion_interval(estimate, estimate.patients)
+    low, high = betaincinv([right, right + 1], [calls - right + 1, calls - right], [ALPHA / 2, 1 - ALPHA / 2])
+    return Interval(value=estimate.value, low=low, high=high)
+
+
 def _mean_of(*parts: Interval) -> Interval:
-    """Adds the parts' margins in quadrature. For a part at 0 or 1, in which the jackknife sees no spread."""
+    """Adds the parts' margins in quadrature. For independent parts, or one at 0 or 1, which has no jackknife spread."""
     values, lows, highs = np.array([(part.value, part.low, part.high) for part in parts], float).T
     below, above = (np.linalg.norm(bounds - values) / len(parts) for bounds in (lows, highs))
     mean = values.mean()

@@ -30,7 +30,7 @@ from histoaudit.v1 import statistics_pb2_grpc as rpc
 
 COMPARISON = Stage("comparison", version=1)
 REPRODUCTION = Stage("reproduction", version=1)
-AUDIT = Stage("audit", version=7)
+AUDIT = Stage("audit", version=8)
 
 
 class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
