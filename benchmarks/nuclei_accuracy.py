@@ -8,7 +8,7 @@ from histoaudit.api import evaluate_segmenter
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 CONSEP_TYPES = ["other", "inflammatory", "epithelial", "spindle"]
-MONUSAC_TYPES = dict.fromkeys(("Lymphocyte", "Neutrophil", "Macrophage"), "inflammatory")
+MONUSAC_TYPES = dict.fromkeys(("Lymphocyte", "Macrophage"), "inflammatory")
 NOMINAL_40X_MPP = 0.25
 
 
