@@ -59,7 +59,7 @@ def record_of(run: "FinishedRun", number: int, name: str) -> RegisteredModel:
     return RegisteredModel(
         name=name,
         audit=audit,
-        predictor=run.result.predictors[number],
+        predictor=with_annotations(run.result.predictors[number], run.plan.spec),
         models=run.atlas.audits[number].models,
         code_sha256=run.plan.models[audit.model].code_sha256,
         plan_sha256=run.result.plan_sha256,

@@ -12,8 +12,8 @@ from histoaudit.core.study_result import Predictor
 from histoaudit.core.tables import encode_table
 from histoaudit.report.heatmaps import heatmap_geojson, heatmap_png
 from histoaudit.study.aggregation import slide_scores
-from histoaudit.study.annotations import read_outlines
 from histoaudit.study.outlines import tile_boxes
+from histoaudit.study.scope import outlines_for
 
 if TYPE_CHECKING:
     from histoaudit.study.feature_files import FeatureFile
@@ -30,7 +30,7 @@ def read_features(
     if read.kind != predictor.bags.files:
         raise InputError(f"{path}: holds {read.kind}, but the model takes {predictor.bags.files}.", "wrong_features")
     boxes = tile_boxes(read.corners_level0[:, 0], read.corners_level0[:, 1], read.side_level0_px)
-    wanted = read_outlines(annotation).holds(within, boxes) if annotation else np.ones(len(boxes), bool)
+    wanted = outlines_for(predictor, annotation).holds(within, boxes) if annotation else np.ones(len(boxes), bool)
     if not wanted.any():
         raise InputError(f"{path}: has no tile inside outlines of {within}. Check {annotation}.", "no_tiles")
     return read, wanted

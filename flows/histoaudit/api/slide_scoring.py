@@ -55,9 +55,7 @@ class SlideScorer:
             return self._score_file(Path(path), slide_mpp, annotation)
         with opened_on_grid(path, predictor.tiles, slide_mpp) as (slide, grid):
             cutter, shape = Cutter(slide, grid, predictor.tiles), (grid.rows, grid.columns)
-            wanted = (
-                inside_outlines(slide, grid, annotation, str(predictor.within)) if annotation else np.ones(shape, bool)
-            )
+            wanted = inside_outlines(slide, grid, annotation, predictor) if annotation else np.ones(shape, bool)
 
             def kept() -> Iterator[Tile]:
                 for done, tile in enumerate(cutter.tiles(self._pool, settings.threads)):

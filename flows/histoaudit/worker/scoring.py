@@ -73,7 +73,7 @@ def _of_pixels(
         tiles = get_table(store, tiling.objects["grid"], "tile_grid")
         wanted = tiles["status"] == KEPT
         if annotation:
-            inside = inside_outlines(header, grid, annotation, str(predictor.within))
+            inside = inside_outlines(header, grid, annotation, predictor)
             wanted &= inside[tiles["y"] // grid.side_level0_px, tiles["x"] // grid.side_level0_px]
         if not wanted.any():
             raise no_tiles(predictor, annotation)

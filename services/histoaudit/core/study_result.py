@@ -1,5 +1,7 @@
 """The schema of audit.json for a study of slides."""
 
+from pydantic import Field, JsonValue
+
 from histoaudit.core.paper import PaperTask
 from histoaudit.core.provenance import FilterStep
 from histoaudit.core.recipes import Mark, TileRecipe
@@ -22,9 +24,11 @@ class FeatureKind(Schema):
     tool: str
     encoder: str  # empty where they name none
     width: int
+    tile_size: str  # as they state it, such as "256 px at 20x"; empty where they do not
 
     def __str__(self) -> str:
-        return f"{self.width} features a tile by {self.tool} ({self.encoder or 'no encoder named'})"
+        size = f" of {self.tile_size}" * bool(self.tile_size)
+        return f"{self.width} features a tile{size} by {self.tool} ({self.encoder or 'no encoder named'})"
 
 
 class BagModel(Schema):
@@ -44,6 +48,7 @@ class Predictor(Schema):
     model: str
     tiles: TileRecipe | None  # None for feature files
     within: str | None  # the outlines that its tiles lay in
+    annotations: dict[str, JsonValue] = Field(default_factory=dict)  # its study's, once it is registered
     aggregate: Aggregate = "median"
     trained_here: bool = True
     description: str = ""  # for the methods; empty for the paper's networks

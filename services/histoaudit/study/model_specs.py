@@ -20,6 +20,10 @@ FORMS_BY_ENDING: dict[str, Form] = {".pt2": "export", ".onnx": "onnx"}
 MAX_MODELS = 50
 
 
+def form_of_file(name: str) -> Form:
+    return next((form for ending, form in FORMS_BY_ENDING.items() if name.lower().endswith(ending)), "torchscript")
+
+
 class TilesSpec(TileShape):
     reference: Name | None = None
 
@@ -109,8 +113,7 @@ class GivenSpec(BaseModelSpec):
 
     @property
     def form(self) -> Form:
-        by_ending = (form for ending, form in FORMS_BY_ENDING.items() if self.source.lower().endswith(ending))
-        return next(by_ending, "torchscript") if self.file else self.key  # type: ignore[return-value]
+        return form_of_file(self.file) if self.file else self.key  # type: ignore[return-value]
 
     @property
     def speaks_in_logits(self) -> bool:
@@ -172,6 +175,7 @@ class BagSpec(BaseModelSpec, EncoderOptions):
 
     encoder: Name | None = None
     weights: Name | None = None
+    trained_on: Name | None = None  # the patients whose labels the encoder saw
     features: Name | None = None
     tile_level0_px: int | None = Field(None, ge=1, le=1 << 20)
     head: Annotated[
@@ -204,7 +208,7 @@ class BagSpec(BaseModelSpec, EncoderOptions):
     def _consistent(self) -> Self:
         if bool(self.encoder) == bool(self.features):
             raise ValueError("a head needs either an 'encoder' or a column of 'features', and not both")
-        of_encoders = {*TilesSpec.model_fields, *EncoderOptions.model_fields, "weights"}
+        of_encoders = {*TilesSpec.model_fields, *EncoderOptions.model_fields, "weights", "trained_on"}
         unused = (of_encoders if self.features else {"tile_level0_px"}) | (
             set() if self.is_trained_here else {"training"}
         )
