@@ -4,9 +4,9 @@ import io
 import itertools
 import json
 import sqlite3
+import ssl
 import stat
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
@@ -473,8 +473,10 @@ def test_the_marker_is_in_no_log_name_metric_or_record_of_prefects(gateway, scor
     with refused("PERMISSION_DENIED", "wrong_role"):
         gateway.caller("audit").get(operation)
     home = gateway.folder / "store/.gateway"
-    with urllib.request.urlopen(f"http://{gateway.env['HISTOAUDIT_METRICS_LISTEN']}/metrics") as metrics:
-        seen = {"metrics": metrics.read(), "names": str(stored(gateway)).encode()}
+    own = gateway.certificates.service
+    (tls := ssl.create_default_context(cafile=own / "ca.crt")).load_cert_chain(own / "tls.crt", own / "tls.key")
+    metrics = httpx.get(f"https://{gateway.env['HISTOAUDIT_METRICS_LISTEN']}/metrics", verify=tls, trust_env=False)
+    seen = {"metrics": metrics.content, "names": str(stored(gateway)).encode()}
     seen |= {each.name: each.read_bytes() for each in (*gateway.logs, *home.iterdir()) if each.is_file()}
 
     assert [name for name, data in seen.items() if MARKER.lower().encode() in data.lower()] == []
