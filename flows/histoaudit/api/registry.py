@@ -55,6 +55,8 @@ def register_model(
 
 
 def record_of(run: "FinishedRun", number: int, name: str) -> RegisteredModel:
+    from histoaudit.study.scope import with_annotations
+
     audit = run.result.audits[number]
     return RegisteredModel(
         name=name,
