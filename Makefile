@@ -34,8 +34,9 @@ demo: install
 paper: install
 	$(BIN)/histoaudit demo --paper --out out/paper
 
+# Two workers share the cores, so idle OpenMP threads must sleep and not spin.
 test: lint tools
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -m slow
