@@ -110,6 +110,8 @@ def test_a_pooler_that_the_weights_lack_is_not_used(tmp_path):
         ({"auto_map": {"AutoModel": "own.Model"}}, "remote_code"),
         ({"model_type": "their_own"}, "remote_code"),
         ({"attn_implementation": "someone/kernel"}, "remote_code"),
+        ({"pretrained": 1}, "remote_code"),
+        ({"parts": [{"model_type": "timm_wrapper"}]}, "remote_code"),
     ],
 )
 def test_a_transformer_is_never_partly_random_and_runs_no_code_of_its_own(tmp_path, change, reason):

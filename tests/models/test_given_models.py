@@ -6,6 +6,7 @@ import shutil
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
@@ -25,6 +26,7 @@ from histoaudit.models.checkpoints import read_model
 from histoaudit.models.device import on_device
 from histoaudit.models.given import Network
 from histoaudit.models.given_scorer import GivenScorer, probe_tiles
+from histoaudit.models.onnx_graphs import in_one_piece
 from histoaudit.study.loading import load_study
 from histoaudit.study.study_file import read_study_file
 from tests.support.given_models import CARD, FORMS, SIZE_PX, TISSUE, small_network, write_study
@@ -166,6 +168,18 @@ def test_no_file_runs_pickled_code(store, folder, entry):
     assert not (folder / "ran").exists()
     torch.load(io.BytesIO((folder / "bad.pt").read_bytes()), weights_only=False).close()
     assert (folder / "ran").exists()
+
+
+def test_no_tensor_of_an_onnx_graph_is_left_in_another_file(tmp_path):
+    values = onnx.numpy_helper.from_array(np.ones(1, np.float32), "values")
+    onnx.external_data_helper.set_external_data(values, "other.bin")
+    sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.zeros(1, np.int64)), [1])
+    graph = onnx.helper.make_graph([], "graph", [], [], sparse_initializer=[sparse])
+    (path := tmp_path / "sparse.onnx").write_bytes(onnx.helper.make_model(graph).SerializeToString())
+    (tmp_path / "other.bin").write_bytes(bytes(4))
+
+    with pytest.raises(ValueError, match="another file"):
+        in_one_piece(path)
 
 
 @pytest.mark.parametrize("form", ["factory", "export", "torchscript"])

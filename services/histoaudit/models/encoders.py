@@ -25,11 +25,20 @@ def skeleton(library: str, architecture: str, configuration: dict[str, Any]) -> 
 
 
 def _fetching_keys(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [key for each in value for key in _fetching_keys(each)]
     if not isinstance(value, dict):
         return []
-    stated = [key for key, each in value.items() if each is True or (each and isinstance(each, str | dict))]
-    own = [key for key in stated if key != HARMLESS_KEY and any(word in str(key) for word in FETCHING_KEYS)]
-    return own + [key for each in value.values() for key in _fetching_keys(each)]
+    own = [key for key, each in value.items() if each and _fetches(str(key), each)]
+    return own + _fetching_keys(list(value.values()))
+
+
+def _fetches(key: str, value: Any) -> bool:
+    if key == "model_type":  # a part of a transformer that timm builds, from a name that may be an address
+        return str(value).startswith("timm")
+    is_switch = key in ("pretrained", "checkpoint_path") or key.startswith("use_")  # which any number turns on
+    is_size = not (is_switch or isinstance(value, bool | str | dict))
+    return key != HARMLESS_KEY and not is_size and any(word in key for word in FETCHING_KEYS)
 
 
 def _timm_skeleton(architecture: str, arguments: dict[str, Any]) -> nn.Module:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from google.protobuf.message import Message
 from torch import Tensor
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # on by default, and read when the library loads
@@ -18,7 +19,17 @@ ERRORS_ONLY = 3
 
 def in_one_piece(path: Path) -> bytes:
     """With the weights that exporters put in a second file."""
-    return bytes(onnx.load(path, format="protobuf").SerializeToString())
+    model = onnx.load(path, format="protobuf")
+    if _names_a_file(model):  # onnx passes over sparse tensors, and the runtime would seek theirs where it runs
+        raise ValueError("a sparse tensor lies in another file")
+    return bytes(model.SerializeToString())
+
+
+def _names_a_file(message: Message) -> bool:
+    if isinstance(message, onnx.TensorProto):
+        return bool(message.data_location == onnx.TensorProto.EXTERNAL)
+    fields = (value for field, value in message.ListFields() if field.message_type)
+    return any(_names_a_file(each) for value in fields for each in ([value] if isinstance(value, Message) else value))
 
 
 class OnnxGraph:
