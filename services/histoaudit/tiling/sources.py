@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from histoaudit.core.archive import archive_of
 from histoaudit.core.errors import InputError
 from histoaudit.core.places import UPLOAD_SCHEME, is_remote
 from histoaudit.core.settings import Settings
@@ -19,19 +20,20 @@ class AllowedSlides:
     """The settings' roots are folders, files or S3 prefixes. A link counts as the place that it leads to."""
 
     def __init__(self, settings: Settings) -> None:
-        roots = filter(None, (*settings.slide_roots, settings.archive))
-        self._settings, self._roots = settings, set(map(_resolved, roots))
+        self._settings, self._roots = settings, set(map(_resolved, filter(None, settings.slide_roots)))
 
     def find(self, address: str, tenant: str) -> SlideFiles:
         if not address.startswith(f"{UPLOAD_SCHEME}{tenant}/"):
-            self._require_allowed([address], address)
+            self._require_allowed([address], address, tenant)
         files = find_slide(address, self._settings)
-        self._require_allowed(files.link_targets(), address)
+        self._require_allowed(files.link_targets(), address, tenant)
         return files
 
-    def _require_allowed(self, places: Iterable[str], address: str) -> None:
+    def _require_allowed(self, places: Iterable[str], address: str, tenant: str) -> None:
+        archive = {_resolved(archive_of(self._settings, tenant))} if self._settings.archive else set()
         for place in map(_resolved, places):
-            if ".." in place.parts or self._roots.isdisjoint([place, *place.parents]):
+            above = {place, *place.parents}
+            if ".." in place.parts or not (above & self._roots or above & archive):
                 raise InputError(
                     f"{address}: is outside the folders that the tiling service may read. Add its folder to the "
                     "service's HISTOAUDIT_SLIDE_ROOTS.",
