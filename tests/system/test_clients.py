@@ -336,7 +336,7 @@ def test_a_result_cannot_be_written_outside_its_folder(tmp_path, name):
 
 def test_a_study_sends_what_it_names_and_nothing_else(tmp_path):
     named = ["pool/a.svs", "pool/a.xml", "pool/m.mrxs", "pool/m/Slidedat.ini", "pool/tiles/1.png", "pool/a.h5"]
-    named += ["lab/vendor/v.onnx", "lab/encoder/config.json", "lab/encoder/model.safetensors"]
+    named += ["lab/vendor/v.onnx", "lab/vendor/v.onnx.data", "lab/encoder/config.json", "lab/encoder/model.safetensors"]
     for name in (*named, "pool/left-out.svs", "pool/letter.pdf", "pool/target.svs", "lab/encoder/notes.txt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)

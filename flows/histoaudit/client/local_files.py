@@ -62,6 +62,8 @@ class _Gathered:
     def file(self, typed: str, named_in: _Named) -> _Named:
         if (found := self._located(typed, named_in)).path.is_file():
             self.files[found.name] = found.path
+            if found.name.lower().endswith(".onnx") and (weights := Path(f"{found.path}.data")).is_file():
+                self.files[f"{found.name}.data"] = weights  # where torch's exporter puts them
         return found
 
     def slide(self, typed: str, named_in: _Named) -> None:
