@@ -49,7 +49,8 @@ class Finding:
     @property
     def right_in_100(self) -> str:
         """AUROC, as the times in 100 that it ranks a pair of cases the right way round."""
-        times = sorted({round(100 * audit.auroc.value) for audit in self.audits.values() if audit.auroc})
+        values = [audit.auroc.value for audit in self.audits.values() if audit.auroc]
+        times = sorted({min(round(100 * value), 99 + (value == 1)) for value in values})  # 100 means no error at all
         return " to ".join(map(str, dict.fromkeys(times[:1] + times[-1:])))
 
 
