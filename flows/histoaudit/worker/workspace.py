@@ -65,7 +65,7 @@ class Workspace:
         address = archived_address(job.settings, job.store.tenant, name)
         if address not in self._archived:
             self._archived[address] = archived_source(job.store, name)
-            job.operation.note_use(self._archived[address])
+            job.operation.note_use(self._archived[address], job.started.request)
         return address
 
     def session(self, store: Store, under_audit: bool) -> AbstractContextManager[None]:

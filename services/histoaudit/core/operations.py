@@ -13,7 +13,7 @@ from histoaudit.core.errors import CallCancelledError, HistoauditError
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.schema import Schema
 from histoaudit.core.statuses import status_of
-from histoaudit.core.store import Store
+from histoaudit.core.store import Store, digest_of
 
 Method = Literal["ScoreSlide", "ValidateStudy", "StartStudy", "AuditTable"]
 STARTED_FOLDER = "started"
@@ -34,6 +34,13 @@ class Started(Schema):
 
 class StoredRequest(Schema):
     fields: dict[str, Any]
+
+
+class Use(Schema):
+    """With the request, since the id of a deleted operation can be given to that of another slide."""
+
+    operation: str
+    request: str
 
 
 class FlowRunLink(Schema):
@@ -106,12 +113,14 @@ class StoredOperation:
     def cancel(self) -> None:
         self.fail(CallCancelledError("The operation was cancelled.", "cancelled"))
 
-    def note_use(self, source: str) -> None:
+    def note_use(self, source: str, request: str) -> None:
         """So that deleting the source finds this operation. It is an upload's checksum or an archived slide's hash."""
-        self.store.put_json(Schema(), self.store.key("uses", self.id, "json", source))
+        key = self.store.key("uses", digest_of([self.id, request]), "json", source)
+        self.store.put_json(Use(operation=self.id, request=request), key)
 
 
 def note_tiled_as(store: Store, source: str, slide_digest: str) -> None:
-    """So that deleting the source finds the tiles of a slide that is archived, or has several files."""
+    """So that deleting the source finds the slide's tiles and its other sources, and deleting those finds this one."""
     if source != slide_digest:
         store.put_json(Schema(), store.key("tiled", slide_digest, "json", source))
+        store.put_json(Schema(), store.key("sources", source, "json", slide_digest))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from histoaudit.core.errors import RefusedError
 from histoaudit.core.flow_runs import FlowRuns
-from histoaudit.core.operations import StoredOperation
+from histoaudit.core.operations import Started, StoredOperation, Use
 from histoaudit.core.slide_files import KnownDigest
 from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store
@@ -28,14 +28,14 @@ def delete_operation(operation: StoredOperation, flow_runs: FlowRuns) -> int:
 
 
 def delete_slide(store: Store, sources: Collection[str], is_archived: bool, flow_runs: FlowRuns) -> DeleteSlideResponse:
-    def noted(folder: str) -> set[str]:
-        return {store.digest_in(key) for source in sources for key in store.keys(f"slides/{source}/{folder}")}
-
-    operations = {(each := StoredOperation(store, used)): each.started() for used in sorted(noted("uses"))}
+    digests = set[str]().union(*(_noted(store, source, "tiled") for source in sources))
+    others = _other_sources(store, sources, is_archived)
+    everything = [*others, *sorted(digests - {*sources}), *sources]
+    operations = _operations_using(store, everything)
     if running := [each.name for each, started in operations.items() if started and not each.ending()]:
         raise RefusedError(f"{running[0]} is using the slide. Cancel it or wait for it.", "slide_in_use", "slide")
-    response, digests = DeleteSlideResponse(), noted("tiled")
-    for source in sources:  # so that no new request can name it
+    response = DeleteSlideResponse()
+    for source in everything:  # so that no new request can name it
         response.deleted_objects += store.exists(key := upload_key(store, source))
         store.delete(key)
     for operation, started in operations.items():
@@ -44,12 +44,32 @@ def delete_slide(store: Store, sources: Collection[str], is_archived: bool, flow
         else:
             response.deleted_objects += delete_operation(operation, flow_runs)
             response.deleted_operations.extend([operation.name] if started else [])
-    for key in store.keys("digests") if is_archived else ():
-        if store.get_json(key, KnownDigest).sha256 in digests:
+    for key in store.keys("digests") if is_archived or others else ():
+        if store.get_json(key, KnownDigest).sha256 in everything:
             store.delete(key)
             response.deleted_objects += 1
-    response.deleted_objects += sum(_delete_derived(store, digest) for digest in (*digests, *sources))
+    response.deleted_objects += sum(_delete_derived(store, digest) for digest in everything)
     return response
+
+
+def _noted(store: Store, source: str, folder: str) -> set[str]:
+    return set(map(store.digest_in, store.keys(f"slides/{source}/{folder}")))
+
+
+def _other_sources(store: Store, sources: Collection[str], is_archived: bool) -> list[str]:
+    """The slide's other files, and its names in the archive. A file that two slides share stands for neither."""
+    tiled = [_noted(store, source, "tiled") for source in sources]
+    slides = {*sources}.union(*(each for each in tiled if is_archived or len(each) == 1))
+    found = set[str]().union(*(_noted(store, slide, "sources") for slide in slides)) - slides
+    return sorted(each for each in found if _noted(store, each, "tiled") <= slides)
+
+
+def _operations_using(store: Store, sources: Collection[str]) -> dict[StoredOperation, Started | None]:
+    uses = [store.get_json(key, Use) for source in sources for key in store.keys(f"slides/{source}/uses")]
+    requests = {(use.operation, use.request) for use in uses}
+    operations = (StoredOperation(store, used) for used in sorted({use.operation for use in uses}))
+    found = {each: each.started() for each in operations}
+    return {each: started for each, started in found.items() if not started or (each.id, started.request) in requests}
 
 
 def _delete_derived(store: Store, digest: str) -> int:

@@ -136,7 +136,7 @@ class Operations(rpc.OperationsServicer):  # type: ignore[misc]
                 )
             self._flow_runs.deployment(wanted.method)
             for source in {*sources, *(file.sha256 for file in listing.files.values())}:
-                operation.note_use(source)
+                operation.note_use(source, wanted.request)
             store.put_json(listing, operation.key("listings", wanted.request))
             fields = json_format.MessageToDict(request)
             store.put_json(StoredRequest(fields=fields), operation.key("requests", wanted.request))
