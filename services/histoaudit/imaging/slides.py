@@ -66,10 +66,18 @@ def _open_files(kind: Kind, paths: Sequence[Path], stack: ExitStack) -> Slide:
     if tiff and not tiff.is_ndpi:
         require_readable(tiff.pages.first)
     if (vendor := openslide.OpenSlide.detect_format(path)) is None:
+        if tiff:
+            _require_whole(tiff)  # or a slide that OpenSlide gave up on would be said to lack a pixel size
         return PlainImage(path)
     if tiff and vendor == "leica":
         require_leica_objective(tiff.pages.first.description)
     return WholeSlide(stack.enter_context(openslide.OpenSlide(path)), tiff, paths)
+
+
+def _require_whole(tiff: tifffile.TiffFile) -> None:
+    page = tiff.pages.first
+    if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > tiff.filehandle.size:
+        raise ValueError("it is cut short")
 
 
 def _touch_header(file: BinaryIO) -> None:
