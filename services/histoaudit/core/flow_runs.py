@@ -24,6 +24,8 @@ FLOWS: dict[Method, str] = {
 WAITING, TAKEN = ("SCHEDULED",), ("PENDING", "RUNNING", "CANCELLING")
 TIMEOUT_S = 30
 MAX_ATTEMPTS, RETRY_STEP_S = 12, 0.05
+# After a burst, the pool can hold several connections that Prefect has closed.
+CLOSED_CONNECTION = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,8 @@ class FlowRuns:
                     return response.json()
                 cause, is_busy = f"status {status}", status == httpx.codes.SERVICE_UNAVAILABLE
             except (httpx.HTTPError, ValueError) as error:
-                cause, is_busy = type(error).__name__, False
-            if attempt and not is_busy:  # a connection that had been closed deserves one more try
+                cause, is_busy = type(error).__name__, isinstance(error, CLOSED_CONNECTION)
+            if attempt and not is_busy:
                 break
             current_call().sleep(RETRY_STEP_S * attempt)
         log_event("prefect_unavailable", logging.WARNING, cause=cause)
