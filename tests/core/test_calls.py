@@ -95,7 +95,7 @@ def test_a_long_message_in_any_script_still_arrives(tmp_path):
 @pytest.mark.parametrize("fault", [KeyError(SECRET), errors.StoreError(SECRET), errors.InputError(SECRET, "bad_store")])
 def test_a_fault_of_the_servers_is_told_to_neither_caller_nor_log(kind, fault, tmp_path, log_lines):
     def work():
-        logging.getLogger("tifffile").warning("%s.svs has a bad tag", SECRET)
+        logging.getLogger("a.library").warning("%s.svs has a bad tag", SECRET)
         raise fault
 
     with serving_toy(tmp_path, work) as (_, channel):

@@ -29,7 +29,7 @@ from histoaudit.models.given_scorer import GivenScorer, probe_tiles
 from histoaudit.models.onnx_graphs import in_one_piece
 from histoaudit.study.loading import load_study
 from histoaudit.study.study_file import read_study_file
-from tests.support.given_models import CARD, FORMS, SIZE_PX, TISSUE, small_network, write_study
+from tests.support.given_models import CARD, FORMS, MEAN, SIZE_PX, STD, TISSUE, small_network, write_study
 from tests.support.nuclei import needs_gpu
 
 CPU = torch.device("cpu")
@@ -264,16 +264,18 @@ def test_functional_and_in_place_relus_are_guided_too_and_the_model_is_left_unch
     network = small_network(handed_over)
     before = {name: value.clone() for name, value in network.state_dict().items()}
     layers = [network.stem, network.norm, nn.ReLU(), network.stage, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    difference = nn.Linear(2, 1, bias=False)
-    difference.weight.data = torch.tensor([[1.0, -1.0]])
+    difference = nn.Linear(2, 2, bias=False)
+    difference.weight.data = torch.tensor([[1.0, -1.0], [-1.0, 1.0]])
 
-    maps, _ = GradCamAtLayer(scorer_of(network, outputs=2, positive_output=1, layer="stage"))(TILES, False)
+    saliency = GradCamAtLayer(scorer_of(network, outputs=2, positive_output=1, layer="stage", mean=MEAN, std=STD))
+    maps = torch.stack([saliency(TILES, positive)[0] for positive in (False, True)])  # one class's may be all zero
 
     assert all(not each._forward_hooks and not each._backward_hooks for each in network.modules())
     assert all(each.grad is None for each in network.parameters())
     assert all(torch.equal(value, before[name]) for name, value in network.state_dict().items())
     oracle = GuidedGradCam(nn.Sequential(*layers, network.head, difference), network.stage)
-    expected = oracle.attribute(AS_FLOATS.clone(), 0, interpolate_mode="bilinear")
+    inputs = torchvision.transforms.functional.normalize(AS_FLOATS, MEAN, STD)
+    expected = torch.stack([oracle.attribute(inputs.clone(), side, interpolate_mode="bilinear") for side in (0, 1)])
     assert (maps - expected).norm() < 1e-4 * expected.norm()
 
 

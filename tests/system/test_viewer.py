@@ -221,7 +221,7 @@ def test_a_slide_that_changed_or_moved_is_not_shown(tissue_run, tmp_path):
     finally:
         shutil.move(kept, first)
 
-    assert (moved.status_code, "No such file" in moved.text) == (409, True)
+    assert (moved.status_code, "no such file" in moved.text) == (409, True)
     assert (changed.status_code, "has changed since the run" in changed.text) == (409, True)
 
 
