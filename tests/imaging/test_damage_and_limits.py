@@ -15,6 +15,7 @@ from histoaudit.core import slide_files
 from histoaudit.core.errors import SlideError
 from histoaudit.imaging import damage
 from histoaudit.imaging.slides import open_slide, read_header
+from histoaudit.phantom.files import write_svs
 from tests.support import slides
 from tests.support.needs import shared
 from tests.support.slides import edited, skin, write_aperio, write_generic, write_ome
@@ -138,6 +139,16 @@ def test_erased_rows_of_an_ndpi_are_refused(tmp_path):
     erase(path, stored_tile(path, 100)[0] + 100, 4096)
 
     assert_refused(path)
+
+
+def test_a_slide_with_only_its_header_left_is_not_taken_for_a_plain_image(tissue, tmp_path):
+    write_svs(path := tmp_path / "slide.svs", tissue, 0.5)
+    path.write_bytes(path.read_bytes()[:3000])
+
+    with pytest.raises(SlideError, match="cut short") as refusal:
+        read_header(path)
+
+    assert refusal.value.reason == "unreadable_slide"
 
 
 def test_a_flat_jpeg_that_is_all_zeros_by_right_is_not_damage(tmp_path):
