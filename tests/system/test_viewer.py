@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy.special import expit
 
-from histoaudit.api import InputError, export_geojson, view_run
+from histoaudit.api import InputError, export_geojson, register_model, view_run
 from histoaudit.core.atlas import FoldPatients
 from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.store import Store
@@ -223,6 +223,21 @@ def test_a_slide_that_changed_or_moved_is_not_shown(tissue_run, tmp_path):
 
     assert (moved.status_code, "no such file" in moved.text) == (409, True)
     assert (changed.status_code, "has changed since the run" in changed.text) == (409, True)
+
+
+def test_a_run_with_its_own_store_is_registered_in_a_shared_one_but_not_for_another_tenant(
+    tissue_run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HISTOAUDIT_STORE", str(tmp_path / "shared"))
+    audit = json.loads((tissue_run / "audit.json").read_text())["audits"][0]
+    chosen = {"name": "kept", "task": audit["task"], "model": audit["model"]}
+
+    record = register_model(tissue_run, **chosen)
+
+    assert all((tmp_path / "shared" / key).exists() for key in record.models)
+    monkeypatch.setenv("HISTOAUDIT_TENANT", "north")
+    with pytest.raises(InputError, match="for the tenant 'local', not 'north'"):
+        register_model(tissue_run, **chosen)
 
 
 def test_bad_input_is_refused_with_its_cause(tissue_run, tmp_path):

@@ -77,13 +77,18 @@ def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Set
     from histoaudit.viewer.finished_run import FinishedRun, read_atlas
 
     atlas, settings = read_atlas(folder), load_settings()
-    settings = settings.model_copy(update={"store": settings.store or str(folder / "store"), "slide_roots": ()})
-    store = Store.open(settings)
-    if not (atlas.plan.startswith(f"{store.tenant}/") and store.exists(atlas.plan)):
+    if (tenant := atlas.plan.partition("/")[0]) != settings.tenant:
         raise InputError(
-            f"{folder}: its run is not in the store {settings.store}. Set HISTOAUDIT_STORE and HISTOAUDIT_TENANT as "
-            "they were for the run.",
+            f"{folder}: was run for the tenant '{tenant}', not '{settings.tenant}'. Set HISTOAUDIT_TENANT={tenant}, or "
+            "run the study again for this one.",
             "no_store",
+        )
+    own = folder / "store"
+    place = settings.store if settings.store and not (own / atlas.plan).exists() else str(own)
+    store = Store.open(settings := settings.model_copy(update={"store": place, "slide_roots": ()}))
+    if not store.exists(atlas.plan):
+        raise InputError(
+            f"{folder}: its run is not in the store {place}. Set HISTOAUDIT_STORE as it was for the run.", "no_store"
         )
     run = FinishedRun(store, atlas, settings.trusted_code, trust_code)
     return run, settings.model_copy(update={"trusted_code": run.trusted_code})
