@@ -27,7 +27,7 @@ def test_the_reports_heatmap_is_orange_above_the_threshold():
 
 def test_a_predictions_heatmap_is_orange_above_the_threshold():
     audit = SimpleNamespace(verdict="inconclusive", reason="", positive="tumour", threshold=THRESHOLD)
-    model = SimpleNamespace(name="m", audit=audit, localises=True)
+    model = SimpleNamespace(scope="Any tissue.", name="m", audit=audit, localises=True)
     slide = ScoredSlide(model, pd.DataFrame({"x": [0], "y": [0], "score": [SCORE]}), SCORE, 8, (1, 1), WHITE)
 
     picture = Image.open(io.BytesIO(heatmap_png(slide)))

@@ -26,7 +26,7 @@ def heatmap_png(slide: ScoredSlide) -> bytes:
     cells = tuple(slide.tiles[axis] // slide.side_level0_px for axis in "yx")
     margins[cells] = slide.tiles["score"] - slide.threshold_logit
     tissue, extent = Image.open(io.BytesIO(slide.thumbnail)), (0, columns, rows, 0)
-    caption = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.beyond_scope]
+    caption = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.model.scope, slide.beyond_scope]
     caption += [NOT_LOCALISING] * (not slide.model.localises)
 
     def paint(figure: Figure) -> None:
@@ -45,7 +45,7 @@ def heatmap_png(slide: ScoredSlide) -> bytes:
             panel.set_axis_off()
         figure.suptitle("\n".join(textwrap.fill(line, CAPTION_CHARACTERS) for line in caption if line), fontsize=9)
 
-    return draw(paint, WIDTH_IN, 1 + min(2, max(0.5, rows / columns)) * WIDTH_IN * 0.43).png
+    return draw(paint, WIDTH_IN, 1.3 + min(2, max(0.5, rows / columns)) * WIDTH_IN * 0.43).png
 
 
 def heatmap_geojson(slide: ScoredSlide) -> Iterator[bytes]:
