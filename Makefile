@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-TOOLS := .tools/bin/grpcurl
+TOOLS := .tools/bin/helm
+TOOL_PACKAGES := minio-server buf grpcurl docker-compose kubernetes-helm kubernetes-server kubernetes-client etcd postgresql
 EXPORTED_PROTOS ?= out/protos
 LOAD_SECONDS ?= 300
 SEGMENTER := out/consep.safetensors
@@ -75,13 +76,13 @@ check-stubs: install
 	diff -r -x '*.proto' -x __init__.py -x py.typed -x __pycache__ $$fresh/histoaudit protos/histoaudit \
 	|| { echo "The gRPC stubs are stale: run 'make stubs'."; exit 1; }
 
-# The MinIO server, buf and grpcurl are not on PyPI. Without micromamba, the tests that need them skip.
+# These programs are not on PyPI. Without micromamba, the tests that need them skip.
 tools: $(TOOLS)
 
 $(TOOLS):
 	@if command -v micromamba >/dev/null; then \
-		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge minio-server buf grpcurl; \
-	else echo "micromamba is missing, so MinIO, buf and grpcurl were not installed."; fi
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge $(TOOL_PACKAGES); \
+	else echo "micromamba is missing, so these were not installed: $(TOOL_PACKAGES)."; fi
 
 nuclei: $(SEGMENTER)
 	$(BIN)/python -m benchmarks.nuclei_accuracy $(SEGMENTER)
