@@ -5,6 +5,7 @@ TOOLS := .tools/bin/helm
 TOOL_PACKAGES := minio-server buf grpcurl docker-compose kubernetes-helm kubernetes-server kubernetes-client etcd postgresql
 EXPORTED_PROTOS ?= out/protos
 LOAD_SECONDS ?= 300
+PEERS := .venv/peers
 SEGMENTER := out/consep.safetensors
 SITE_PACKAGES = $$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')
 # googleapis-common-protos ships operations.proto under another name.
@@ -19,7 +20,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-gateway calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-limits bench-gateway calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -91,8 +92,15 @@ nuclei: $(SEGMENTER)
 $(SEGMENTER): | install
 	$(BIN)/histoaudit nuclei train ../shared/data/nuclei/consep/index.csv --types other,inflammatory,epithelial,spindle --out $@
 
-bench: install
-	$(BIN)/python -m benchmarks.hot_loops
+bench: install $(PEERS)
+	$(BIN)/python -m benchmarks.speed $(PARTS)
+
+# Their other dependencies are the product's too.
+$(PEERS): | install
+	$(BIN)/pip install --quiet --no-deps --target $@ pyvips==3.2.0 pyvips-binary==8.18.7 \
+		rapidstats==0.4.2 polars==2.2.0 polars-runtime-32==2.2.0
+
+bench-limits: install
 	$(BIN)/python -m benchmarks.score_tables
 	$(BIN)/python -m benchmarks.inputs
 	$(BIN)/python -m benchmarks.large_slide

@@ -1,17 +1,21 @@
 """What the commands show. Users' text is never read as markup."""
 
+from __future__ import annotations
+
 import shlex
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from histoaudit.api import Run, TiledFile
 from histoaudit.core.progress import Monitor
 from histoaudit.core.results import KEPT, Audit
-from histoaudit.core.study_result import StudyResult
+
+if TYPE_CHECKING:
+    from histoaudit.api import Run, TiledFile
+    from histoaudit.core.study_result import StudyResult
 
 VERDICT_STYLES = {
     "trustworthy": "bold blue",
