@@ -1,16 +1,16 @@
-from histoaudit.api.checking import check_study
-from histoaudit.api.labels import label_mutations
-from histoaudit.api.nuclei import evaluate_segmenter, segment_nuclei, train_segmenter
-from histoaudit.api.predicting import PredictedFile, predict
-from histoaudit.api.regions import propose_regions
-from histoaudit.api.registry import list_models, register_model
-from histoaudit.api.scores import audit_scores
-from histoaudit.api.serving_models import export_model
-from histoaudit.api.studies import Run, run_study
-from histoaudit.api.templates import init_study
-from histoaudit.api.tiles import TiledFile, tile_slides
-from histoaudit.api.viewing import export_geojson, view_run
-from histoaudit.core.errors import HistoauditError, InputError
+from .checking import check_study
+from .errors import HistoauditError, InputError
+from .labels import label_mutations
+from .nuclei import evaluate_segmenter, segment_nuclei, train_segmenter
+from .predicting import PredictedFile, predict
+from .regions import propose_regions
+from .registry import list_models, register_model
+from .scores import audit_scores
+from .serving_models import export_model
+from .studies import Run, run_study
+from .templates import init_study
+from .tiles import TiledFile, tile_slides
+from .viewing import export_geojson, view_run
 
 __all__ = [
     "HistoauditError",
