@@ -9,6 +9,7 @@ import typer
 
 from histoaudit.cli import certificates, models, nuclei, operations
 from histoaudit.cli.checking import check
+from histoaudit.cli.health import health
 from histoaudit.cli.labels import labels
 from histoaudit.cli.options import EXIT_BAD_INPUT, EXIT_FAILED, Out, Require, Share, enforce
 from histoaudit.cli.regions import regions
@@ -171,6 +172,7 @@ def tile(
 
 
 app.command()(serve)
+app.command()(health)
 
 
 def main() -> None:
