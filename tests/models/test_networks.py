@@ -14,7 +14,7 @@ from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.device import on_device
 from histoaudit.models.networks import BUILDERS, Scorer, as_input, new_network
 from histoaudit.models.pretrained import imagenet_weights, weights_from_file
-from histoaudit.training.fit import LabelledTiles, Schedule, balanced_batches, fit, flip_at_random
+from histoaudit.training.fit import LabelledTiles, Schedule, balanced_batches, fit, flipped
 from tests.support.cohorts import phantom_pixels
 from tests.support.needs import shared
 
@@ -155,9 +155,9 @@ def test_sampling_balances_the_classes_and_drops_only_a_spare_batch():
 def test_flips_are_the_four_mirror_images():
     tile = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 
-    flipped = flip_at_random(np.stack([tile] * 40), np.random.default_rng(0))
+    mirrored = flipped(np.stack([tile] * 4), np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool))
 
-    assert {each.tobytes() for each in flipped} == {tile[::v, ::h].tobytes() for v in (1, -1) for h in (1, -1)}
+    assert [each.tobytes() for each in mirrored] == [tile[::v, ::h].tobytes() for v in (1, -1) for h in (1, -1)]
 
 
 def growth_patterns(seeds):

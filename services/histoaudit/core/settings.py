@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     threads: int = Field(default_factory=usable_cores, ge=1)
     parallel_calls: int = Field(default_factory=lambda: max(4, usable_cores()), ge=1)
     queued_calls: int = Field(32, ge=0, le=1024)
+    checkpoint_s: float = Field(120, ge=0)  # of training between two checkpoints
     tls_dir: Path | None = None
     revoked_certificates: Annotated[tuple[str, ...], NoDecode] = ()  # serial numbers, in hexadecimal
     health_listen: str | None = None

@@ -12,6 +12,8 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store, digest_of
 
+CHECKPOINTS = "checkpoints"
+
 
 class Manifest(Schema):
     stage: str
@@ -44,6 +46,9 @@ class Stage:
     name: str
     version: int
 
+    def digest(self, inputs: Mapping[str, str], parameters: Mapping[str, Any]) -> str:
+        return digest_of({"stage": self.name, "version": self.version, "inputs": inputs, "parameters": parameters})
+
     def run_once(
         self,
         store: Store,
@@ -59,7 +64,7 @@ class Stage:
         if not slide and (listed := inputs.get("tiles") or inputs.get("bags")):
             slide = store.slide_of(listed)
         identity = {"stage": self.name, "version": self.version, "inputs": inputs, "parameters": parameters}
-        key = store.key("manifests", digest_of(identity), "json", slide)
+        key = store.key("manifests", self.digest(inputs, parameters), "json", slide)
         if store.exists(key):
             manifest = store.get_json(key, Manifest)
             if all(store.exists(name) for name in manifest.objects.values()):

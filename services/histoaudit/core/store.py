@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, TypeVar
 from histoaudit.core.blobs import Blobs, open_blobs
 from histoaudit.core.errors import InputError, StoreError
 from histoaudit.core.schema import Schema, SchemaT
+from histoaudit.core.seals import is_intact, sealed
 from histoaudit.core.settings import Settings
 
 Record = TypeVar("Record", bound=Schema)
@@ -110,10 +111,17 @@ class Store:
         self._blobs.put(key, file, size_bytes)
         return key
 
+    def put_sealed(self, data: bytes, key: str) -> None:
+        """`data` holds a BLANK_SEAL, which becomes its checksum."""
+        self._parse(key)
+        self._blobs.put(key, io.BytesIO(sealed(data)), len(data))
+
     def get(self, key: str) -> bytes:
         data = self.get_range(key)
         parsed = self._parse(key)
         if parsed["folder"] == "objects" and hashlib.sha256(data).hexdigest() != parsed["digest"]:
+            raise damaged(key)
+        if parsed["folder"] == "checkpoints" and not is_intact(data):
             raise damaged(key)
         return data
 

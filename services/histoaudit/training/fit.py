@@ -19,6 +19,7 @@ from histoaudit.core.recipes import Selection
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.models.networks import Scorer, Weights, as_input, new_network
+from histoaudit.training.state import Checkpoints, Fitted, TrainingState
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,6 @@ class Schedule:
     select: Selection = "loss"
 
 
-@dataclass(frozen=True)
-class Fitted:
-    weights: Weights
-    selected: Validation
-    validations: list[Validation]
-
-
 def fit(
     architecture: str,
     backbone: Weights | None,
@@ -55,6 +49,7 @@ def fit(
     device: torch.device,
     threads: int = 2,
     on_progress: OnProgress = ignore_progress,
+    checkpoints: Checkpoints | None = None,
 ) -> Fitted:
     if len(np.unique(training.labels)) < 2:
         raise InputError("The training tiles hold one class only. Both are needed.", "one_class")
@@ -64,22 +59,17 @@ def fit(
     sampling_rng, flip_rng = np.random.default_rng(seed).spawn(2)
     batches = balanced_batches(training.labels, schedule, sampling_rng)
     steps_per_epoch = len(batches) // schedule.epochs
-    validations: list[Validation] = []
-    best: Fitted | None = None
-    pixels = stream_batches(training.images, (rows.tolist() for rows in batches), threads)
-    for step, (rows, tiles) in enumerate(zip(batches, pixels, strict=True), start=1):
-        on_progress(step - 1, len(batches))
+    flips = flip_rng.integers(2, size=(*batches.shape, 2)).astype(bool)
+    state = TrainingState(network, optimiser, checkpoints)
+    pixels = stream_batches(training.images, (rows.tolist() for rows in batches[state.rounds_done :]), threads)
+    for done, tiles in zip(state.rounds(len(batches), on_progress), pixels, strict=True):
         optimiser.zero_grad()
-        logits = network(as_input(flip_at_random(tiles, flip_rng), device))[:, 0]
-        binary_cross_entropy_with_logits(logits, _targets(training.labels[rows], device)).backward()
+        logits = network(as_input(flipped(tiles, flips[done]), device))[:, 0]
+        binary_cross_entropy_with_logits(logits, _targets(training.labels[batches[done]], device)).backward()
         optimiser.step()
-        if step % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
-            validations.append(_validate(network, validation, step, schedule.select, device, threads))
-            if best is None or validations[-1].merit > best.selected.merit:
-                weights = {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
-                best = Fitted(weights, validations[-1], validations)
-    assert best is not None  # every epoch ends with a validation
-    return best
+        if (step := done + 1) % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
+            state.validated(_validate(network, validation, step, schedule.select, device, threads))
+    return state.fitted()
 
 
 def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.random.Generator) -> NDArray[np.int64]:
@@ -92,8 +82,9 @@ def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.rand
     return rng.choice(len(labels), (schedule.epochs * (len(labels) // batch_size), batch_size), p=chance)
 
 
-def flip_at_random(tiles: RGB, rng: np.random.Generator) -> RGB:
-    for tile, (vertical, horizontal) in zip(tiles, rng.choice((1, -1), (len(tiles), 2)), strict=True):
+def flipped(tiles: RGB, flips: NDArray[np.bool_]) -> RGB:
+    """`flips` says for each tile whether to flip it vertically, and whether horizontally."""
+    for tile, (vertical, horizontal) in zip(tiles, np.where(flips, -1, 1), strict=True):
         # Whole pixels as items, which numpy reverses several times faster than runs of three bytes.
         pixels = tile.view("V3")
         pixels[:] = pixels[::vertical, ::horizontal].copy()

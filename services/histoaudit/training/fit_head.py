@@ -1,5 +1,6 @@
 """Trains a head on bags of features: class-balanced batches, AdamW, and the epoch that validates best."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,8 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.model_card import Validation
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.models.heads import Head, new_head
-from histoaudit.training.fit import Fitted, Schedule, balanced_batches
+from histoaudit.training.fit import Schedule, balanced_batches
+from histoaudit.training.state import Checkpoints, Fitted, TrainingState
 
 WEIGHT_DECAY = 0.01
 MAX_STEPS_PER_EPOCH = 1000  # a million single tiles are not worth a million steps
@@ -47,28 +49,23 @@ def fit_head(
     seed: int,
     device: torch.device,
     on_progress: OnProgress = ignore_progress,
+    checkpoints: Checkpoints | None = None,
 ) -> Fitted:
     if len(np.unique(training.labels)) < 2:
         raise InputError("The training bags hold one class only. Both are needed.", "one_class")
     head = new_head(kind, training.features, torch.Generator().manual_seed(seed)).to(device)
     optimiser = torch.optim.AdamW(head.parameters(), recipe.learning_rate, weight_decay=WEIGHT_DECAY, fused=True)
     rng, one_epoch = np.random.default_rng(seed), Schedule(1, recipe.batch_size, recipe.learning_rate, 1)
-    validations: list[Validation] = []
-    best: Fitted | None = None
-    steps = 0
-    for epoch in range(recipe.epochs):
-        on_progress(epoch, recipe.epochs)
-        for bags in balanced_batches(training.labels, one_epoch, rng)[:MAX_STEPS_PER_EPOCH]:
+    state = TrainingState(head, optimiser, checkpoints)
+    epochs = (balanced_batches(training.labels, one_epoch, rng)[:MAX_STEPS_PER_EPOCH] for _ in range(recipe.epochs))
+    left = itertools.islice(epochs, state.rounds_done, None)
+    for done, batches in zip(state.rounds(recipe.epochs, on_progress), left, strict=True):
+        for bags in batches:
             optimiser.zero_grad()
             training.losses(head, bags, device).mean().backward()
             optimiser.step()
-            steps += 1
-        validations.append(Validation(step=steps, loss=_balanced_loss(head, validation, device)))
-        if best is None or validations[-1].merit > best.selected.merit:
-            weights = {name: value.to("cpu", copy=True) for name, value in head.state_dict().items()}
-            best = Fitted(weights, validations[-1], validations)
-    assert best is not None
-    return best
+        state.validated(Validation(step=(done + 1) * len(batches), loss=_balanced_loss(head, validation, device)))
+    return state.fitted()
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """TrainingService's call for heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import grpc
@@ -17,7 +17,9 @@ from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.models.checkpoints import put_weights
 from histoaudit.models.device import on_device
+from histoaudit.training.checkpoints import checkpoints_until_done
 from histoaudit.training.fit_head import LabelledBags, fit_head
+from histoaudit.training.state import Checkpoints
 from histoaudit.v1 import training_pb2 as pb
 
 HEAD_TRAINING = Stage(HEAD_STAGE, version=2)
@@ -32,9 +34,11 @@ class HeadServicer(Servicer):
             inputs = {name: getattr(request, name) for name in ("training_bags", "validation_bags")}
             parameters: dict[str, Any] = {"kind": request.kind, "training": recipe.model_dump(), "seed": request.seed}
 
-            def compute(device: torch.device) -> Product:
+            def train(device: torch.device, checkpoints: Checkpoints) -> Product:
                 training, validation = (_in_memory(BagList.read(store, key, ["label"])) for key in inputs.values())
-                fitted = fit_head(request.kind, training, validation, recipe, request.seed, device, on_progress)
+                fitted = fit_head(
+                    request.kind, training, validation, recipe, request.seed, device, on_progress, checkpoints
+                )
                 card = HeadCard(
                     **parameters,
                     training_tiles=len(training.features),
@@ -44,11 +48,25 @@ class HeadServicer(Servicer):
                 )
                 return Product({"weights": put_weights(store, fitted.weights), "card": store.put_json(card)})
 
-            return HEAD_TRAINING.run_once(
-                store, inputs, parameters, lambda: on_device(self.settings.device, self.settings.threads, compute)
-            )
+            return self._train_once(store, HEAD_TRAINING, inputs, parameters, train)
 
         return self.answer(context, request.tenant, pb.TrainHeadResponse, work)
+
+    def _train_once(
+        self,
+        store: Store,
+        stage: Stage,
+        inputs: dict[str, str],
+        parameters: dict[str, Any],
+        train: Callable[[torch.device, Checkpoints], Product],
+    ) -> Outcome:
+        settings = self.settings
+        with checkpoints_until_done(store, stage.digest(inputs, parameters), settings.checkpoint_s) as checkpoints:
+
+            def compute() -> Product:
+                return on_device(settings.device, settings.threads, lambda device: train(device, checkpoints))
+
+            return stage.run_once(store, inputs, parameters, compute)
 
 
 def _in_memory(bags: BagList) -> LabelledBags:

@@ -1,5 +1,6 @@
 """TrainingService."""
 
+import functools
 from collections.abc import Iterator
 
 import grpc
@@ -15,10 +16,11 @@ from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
 from histoaudit.models.checkpoints import put_weights
-from histoaudit.models.device import find_device, on_device
+from histoaudit.models.device import find_device
 from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
 from histoaudit.training.fit import LabelledTiles, Schedule, fit
 from histoaudit.training.head_servicer import HeadServicer
+from histoaudit.training.state import Checkpoints
 from histoaudit.v1 import training_pb2 as pb
 from histoaudit.v1 import training_pb2_grpc as rpc
 
@@ -44,15 +46,8 @@ class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
                 name: getattr(request, name) for name in ("initial_weights", "training_tiles", "validation_tiles")
             }
             parameters = {"architecture": request.architecture, "recipe": recipe.model_dump(), "seed": request.seed}
-
-            def compute() -> Product:
-                return on_device(
-                    self.settings.device,
-                    self.settings.threads,
-                    lambda device: self._train(store, request, recipe, device, on_progress),
-                )
-
-            return TRAINING.run_once(store, inputs, parameters, compute)
+            train = functools.partial(self._train, store, request, recipe, on_progress)
+            return self._train_once(store, TRAINING, inputs, parameters, train)
 
         return self.answer(context, request.tenant, pb.TrainModelResponse, work)
 
@@ -61,8 +56,9 @@ class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
         store: Store,
         request: pb.TrainModelRequest,
         recipe: TrainingRecipe,
-        device: torch.device,
         on_progress: OnProgress,
+        device: torch.device,
+        checkpoints: Checkpoints,
     ) -> Product:
         training = TileList.read(store, request.training_tiles, needs=["label"])
         validation = TileList.read(
@@ -79,6 +75,7 @@ class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
             device,
             self.settings.threads,
             on_progress,
+            checkpoints,
         )
         card = ModelCard.model_validate(
             {
