@@ -75,14 +75,14 @@ def trained_network(architecture: str, weights: Weights) -> nn.Module:
     return network.eval()
 
 
-def as_input(tiles: RGB, device: torch.device) -> Tensor:
+def as_input(tiles: RGB | Tensor, device: torch.device) -> Tensor:
     """The one path from stored pixels to a classifier's input."""
     return standardised(as_pixels(tiles, device))
 
 
-def as_pixels(tiles: RGB, device: torch.device) -> Tensor:
+def as_pixels(tiles: RGB | Tensor, device: torch.device) -> Tensor:
     """Levels from 0 to 255 as NCHW, laid out channels-last."""
-    return torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2).float()
+    return torch.as_tensor(tiles).to(device).permute(0, 3, 1, 2).float()
 
 
 def standardised(pixels: Tensor) -> Tensor:
