@@ -3,12 +3,15 @@
 import io
 import itertools
 import json
+import re
+import shutil
 import sqlite3
 import ssl
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import httpx
@@ -31,6 +34,7 @@ from tests.support.bags import write_timm_encoder, write_trident
 from tests.support.cohorts import scored_cohort
 from tests.support.gateway import MODEL, RECIPE, TENANT, refused, running_gateway
 from tests.support.needs import histoaudit, shared
+from tests.support.prefect_api import PrefectApi
 from tests.support.servers import free_port
 from tests.support.sharing import everything_in
 from tests.support.slides import skin, write_dicom, write_mirax, write_tiff
@@ -39,6 +43,7 @@ from tests.support.tissue_study import write_outline
 MARKER = "Zq7marker"
 UNFINISHED = 4
 LEAKED = Check(kind="skill", subject="internal", outcome="not_run", reason_code="leakage", detail="")
+TOMORROW = {"scheduled_time": (datetime.now(UTC) + timedelta(days=1)).isoformat()}
 _numbers = itertools.count()
 
 
@@ -47,6 +52,13 @@ def gateway(tmp_path_factory):
     env = {"HISTOAUDIT_UNFINISHED_OPERATIONS": str(UNFINISHED), "HISTOAUDIT_METRICS_LISTEN": f"127.0.0.1:{free_port()}"}
     with running_gateway(tmp_path_factory.mktemp("gateway"), env) as served:
         yield served
+
+
+@pytest.fixture
+def prefect(gateway):
+    env = child(gateway, "worker").environ()
+    with closing(PrefectApi(env["PREFECT_API_URL"], env["PREFECT_API_AUTH_STRING"])) as api:
+        yield api
 
 
 @pytest.fixture
@@ -333,15 +345,17 @@ def study(gateway, tmp_path_factory):
         own = auditor.upload(yaml.safe_dump(spec | changes).encode(), "study.yaml")
         return pb.Study(study_file=own.name, files=[own, *files, *extra])
 
-    return SimpleNamespace(folder=folder, rows=rows, request=request, auditor=auditor)
+    return SimpleNamespace(folder=folder, spec=spec, rows=rows, request=request, auditor=auditor)
 
 
-def test_a_study_runs_and_its_models_are_registered_and_score(gateway, study, admin, locally, tmp_path):
+def test_a_study_runs_and_its_models_are_registered_and_score(gateway, prefect, study, admin, locally, tmp_path):
     operation = study.auditor.stub.StartStudy(pb.StartStudyRequest(study=study.request()))
     response = study.auditor.result(operation, pb.AuditResponse)
 
     assert [(each.model, each.patients) for each in response.audits] == [("tiny", 25), ("files", 25)]
     assert_only_the_owners_files_are_marked(study.auditor, operation, response, tmp_path)
+    (verdicts,) = prefect.artifacts(run := metadata(operation).flow_run)
+    assert "` grade ` by ` tiny `" in verdicts
     with refused("INVALID_ARGUMENT", "unknown_audit"):
         admin.stub.RegisterModel(pb.RegisterModelRequest(operation=operation.name, name="which"))
     for name, column in (("tiny", "slide"), ("files", "h5")):
@@ -359,6 +373,7 @@ def test_a_study_runs_and_its_models_are_registered_and_score(gateway, study, ad
     assert not [each for each in stored(gateway) if slide.sha256 in str(each)]
     admin.operations.DeleteOperation(lro.DeleteOperationRequest(name=operation.name))
     assert not [each for each in stored(gateway) if each.stem in {file.sha256 for file in response.files}]
+    assert prefect.artifacts(run) == []
     admin.upload(last)
 
 
@@ -408,6 +423,61 @@ def test_a_study_can_name_no_code_other_path_or_url(study, tmp_path):
             auditor.result(operation)
         assert raised.value.reason == reason, raised.value
     assert not ran.exists()
+
+
+def test_a_study_of_the_archive_starts_in_prefect_and_shows_its_verdict_there(gateway, prefect, study, tmp_path):
+    folder = shutil.copytree(study.folder, gateway.archive / TENANT / "studies" / "grades")
+    (folder / "study.yaml").write_text(yaml.safe_dump(study.spec))
+    later = prefect.start_study("grades", TENANT, state={"type": "SCHEDULED", "state_details": TOMORROW})
+
+    failed = prefect.ended(run := prefect.start_study("grades", TENANT))  # one slide lies two folders up
+    assert (failed["type"], failed["message"].partition(":")[0]) == ("FAILED", "missing_file")
+    operation = lro.Operation(name=re.search(r"operations/\w+", failed["message"])[0])
+    with pytest.raises(InputError, match=study.rows[0]["slide"]):
+        study.auditor.result(operation)
+
+    rows = [study.rows[0] | {"slide": gateway.archive / TENANT / study.rows[0]["slide"]}, *study.rows[1:]]
+    pd.DataFrame(rows).to_csv(folder / "slides.csv", index=False)
+    prefect.retry(run)
+    assert prefect.ended(run)["type"] == "COMPLETED"
+
+    response, (verdicts,) = study.auditor.result(operation, pb.AuditResponse), prefect.artifacts(run)
+    assert_only_the_owners_files_are_marked(study.auditor, operation, response, tmp_path)
+    audits = json.loads(study.auditor.fetch(operation, "audit.json"))["audits"]
+    assert re.findall("^## .*", verdicts, re.MULTILINE) == [
+        f"## ` grade ` by ` {model} `: {audit['verdict'].replace('_', ' ')}"
+        for model, audit in zip(("tiny", "files"), audits, strict=True)
+    ]
+    assert operation.name in verdicts
+    assert prefect.state(later)["type"] == "SCHEDULED"
+    with refused("NOT_FOUND", "unknown_operation"):
+        gateway.caller("audit", "south").get(operation)
+    prefect.http.delete(f"flow_runs/{later}")
+
+
+def test_a_study_of_the_archive_names_no_code_and_nothing_of_another_tenants(gateway, prefect, study):
+    (folder := gateway.archive / TENANT / "studies" / "bad").mkdir(parents=True)
+    (theirs := gateway.archive / "south" / "studies" / "theirs").mkdir(parents=True)
+    (theirs / "study.yaml").write_text(yaml.safe_dump(study.spec))
+    (theirs / "slides.csv").write_text("slide,patient\n")
+    (folder / "link.csv").symlink_to(theirs / "slides.csv")
+    (folder / "pickled.csv").write_bytes(b"\x80\x04.")
+    cases = [
+        ({"slides": "../../../south/studies/theirs/slides.csv"}, "path_not_allowed"),
+        ({"slides": str(theirs / "slides.csv")}, "path_not_allowed"),
+        ({"slides": "link.csv"}, "path_not_allowed"),
+        ({"slides": "pickled.csv"}, "code_not_allowed"),
+        ({"models": [{"name": "m", "factory": "model.py:build", "output": "logit"}]}, "code_not_allowed"),
+    ]
+
+    for changes, reason in cases:
+        (folder / "study.yaml").write_text(yaml.safe_dump(study.spec | {"models": ["resnet18"]} | changes))
+        assert prefect.ended(prefect.start_study("bad", TENANT))["message"].startswith(reason)
+    assert prefect.ended(prefect.start_study("theirs", TENANT))["message"].startswith("unknown_study")
+    with pytest.raises(httpx.HTTPStatusError, match="409"):
+        prefect.start_study(f"{MARKER}.yaml", TENANT)
+    unchecked = prefect.start_study("../../south/studies/theirs", TENANT, enforce_parameter_schema=False)
+    assert prefect.ended(unchecked)["message"].startswith("unknown_study")
 
 
 def test_the_queue_is_bounded_and_a_waiting_operation_can_be_cancelled(gateway, scorer, admin, tmp_path):

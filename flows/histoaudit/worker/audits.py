@@ -28,7 +28,7 @@ from histoaudit.worker.workspace import Workspace
 
 
 def validate_study(job: Job, workspace: Workspace, request: pb.ValidateStudyRequest) -> pb.ValidateStudyResponse:
-    path, spec = workspace.local(request.study.study_file), None
+    path, spec = workspace.study_file(request.study.study_file), None
     with suppress(InputError):  # the check lists it
         spec = read_study_file(path)
     if spec:
@@ -43,7 +43,7 @@ def validate_study(job: Job, workspace: Workspace, request: pb.ValidateStudyRequ
 
 
 def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> pb.AuditResponse:
-    store, path = job.store, workspace.local(request.study.study_file)
+    store, path = job.store, workspace.study_file(request.study.study_file)
     job.begin("Reading the study", 1)
     _require_only_data(read_study_file(path), path)
     plan_key, _ = stage_study(store, load_study(path), job.settings, share=True)

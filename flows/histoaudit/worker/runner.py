@@ -23,6 +23,7 @@ from histoaudit.core.logs import log_event, log_fault
 from histoaudit.core.operations import Method, StoredOperation, now
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
+from histoaudit.worker.archived_studies import operation_for
 from histoaudit.worker.job import CURRENT_JOB, Job
 from histoaudit.worker.operation_flows import flow_of, register_deployments
 
@@ -40,7 +41,7 @@ class Runner(Servicer):
         """`is_alone`: there is no other worker, so a run that this one does not have is lost."""
         super().__init__(settings)
         self._client, self._lost_after_s, self._flow_runs = client, 0 if is_alone else LOST_AFTER_S, FlowRuns()
-        self._deployments: dict[Method, str] = {}
+        self._deployments: dict[str, Method] = {}
         self._jobs: dict[str, tuple[Job, threading.Thread]] = {}  # by flow run
         # A study takes hours, so it must not keep slides or short audits waiting.
         self._places: dict[tuple[Method, ...], int] = {
@@ -62,7 +63,7 @@ class Runner(Servicer):
     def working(self, grace_s: float) -> Iterator[None]:
         """What has not finished `grace_s` after the block goes back to the queue."""
         self._flow_runs.count_unfinished(self.settings.tenant)  # a clear error if Prefect is away
-        self._deployments = register_deployments()
+        self._deployments = register_deployments(self.settings.tenant)
         loop = threading.Thread(target=self._loop, name="histoaudit-runner", daemon=True)
         loop.start()
         try:
@@ -103,7 +104,7 @@ class Runner(Servicer):
         while self._taking:
             busy = [job.started.method for job, _ in self._jobs.values()]
             free = [kinds for kinds, places in self._places.items() if sum(map(busy.count, kinds)) < places]
-            deployments = [self._deployments[method] for kinds in free for method in kinds]
+            deployments = [each for each, method in self._deployments.items() if any(method in kinds for kinds in free)]
             if not (deployments and (waiting := self._flow_runs.oldest(deployments, WAITING, 1))):
                 return
             if not self._flow_runs.propose(waiting[0].id, "PENDING")[0]:
@@ -112,6 +113,8 @@ class Runner(Servicer):
 
     def _begin(self, run: FlowRun) -> None:
         operation = self._operation_of(run)
+        if operation and run.study:  # Prefect's "Retry" runs it again, as the archive now has it
+            operation.store.delete(operation.key("ending"))
         if not (operation and (started := operation.started())) or operation.ending():
             self._flow_runs.propose(run.id, "CANCELLED", force=True)
             return
@@ -135,14 +138,14 @@ class Runner(Servicer):
             if job.stopped_as == "CANCELLED" or (job.stopped_as and not operation.ending()):
                 self._release(run, operation, job.stopped_as)
             state = ending.state if (ending := operation.ending()) else "LEFT"
-            facts = {"tenant": run.tenant, "operation": run.operation, "method": job.started.method}
+            facts = {"tenant": run.tenant, "operation": operation.id, "method": job.started.method}
             log_event("operation", logging.INFO, **facts, state=state, seconds=round(time.monotonic() - began, 2))
         job.is_over = True
         self._wake.set()
 
     def _supervise(self) -> None:
         """Stops what was cancelled, and takes back what a dead worker left."""
-        for run in self._flow_runs.oldest(self._deployments.values(), TAKEN):
+        for run in self._flow_runs.oldest(self._deployments, TAKEN):
             if run.id in self._jobs:
                 if run.state == "CANCELLING":
                     self._jobs[run.id][0].stop("CANCELLED")
@@ -163,7 +166,8 @@ class Runner(Servicer):
     def _operation_of(self, run: FlowRun) -> StoredOperation | None:
         """None for a run that somebody started by hand, with other parameters."""
         with suppress(InputError):
-            operation = StoredOperation(self.store_of(run.tenant), run.operation)
+            store = self.store_of(run.tenant)
+            operation = operation_for(store, run) if run.study else StoredOperation(store, run.operation)
             operation.started()
             return operation
         return None

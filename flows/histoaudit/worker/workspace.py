@@ -45,6 +45,9 @@ class Workspace:
         is_uploaded = name in self._files or name in self._folders
         return self.uploaded(name) if is_uploaded or not self._job.settings.archive else self.archived(name)
 
+    def study_file(self, name: str) -> Path:
+        return self.local(name)
+
     def local(self, name: str) -> Path:
         """With all that lies under it, if it is a folder; and an ONNX graph with the weights beside it."""
         self._job.call.raise_if_ended()
@@ -54,7 +57,7 @@ class Workspace:
             if each in self._files and not (path := self._folder / each).exists():
                 with atomic_write(path) as file:
                     file.writelines(read_upload(self._job.store, self._files[each].sha256))
-                _refuse_pickle(path)
+                refuse_pickle(path)
         return self._folder / name
 
     def uploaded(self, name: str) -> str:
@@ -98,9 +101,9 @@ class Workspace:
 
 
 @contextmanager
-def workspace_of(job: Job) -> Iterator[Workspace]:
+def workspace_of(job: Job, kind: type[Workspace]) -> Iterator[Workspace]:
     with tempfile.TemporaryDirectory(prefix="histoaudit-") as folder:
-        token = CONFINEMENT.set(workspace := Workspace(job, Path(folder).resolve()))
+        token = CONFINEMENT.set(workspace := kind(job, Path(folder).resolve()))
         try:
             yield workspace
         except InputError as error:
@@ -109,7 +112,7 @@ def workspace_of(job: Job) -> Iterator[Workspace]:
             CONFINEMENT.reset(token)
 
 
-def _refuse_pickle(path: Path) -> None:
+def refuse_pickle(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(9)
     is_pickle = start.startswith(PICKLE_STARTS) and start[8:] != b"{"  # safetensors begin with any length

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import httpx
@@ -12,7 +12,7 @@ import httpx
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import BusyError, InputError, UnavailableError
 from histoaudit.core.logs import log_event
-from histoaudit.core.operations import Method
+from histoaudit.core.operations import Method, now
 
 DEPLOYMENT = "gateway"
 FLOWS: dict[Method, str] = {
@@ -23,6 +23,7 @@ FLOWS: dict[Method, str] = {
 }
 WAITING, TAKEN = ("SCHEDULED",), ("PENDING", "RUNNING", "CANCELLING")
 TIMEOUT_S = 30
+CLOCK_SKEW = timedelta(seconds=30)
 MAX_ATTEMPTS, RETRY_STEP_S = 12, 0.05
 # After a burst, the pool can hold several connections that Prefect has closed.
 CLOSED_CONNECTION = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
@@ -36,6 +37,7 @@ class FlowRun:
     state: str
     since: datetime
     attempts: int
+    study: str = ""  # in place of the operation, if a person started it
 
     @property
     def is_over(self) -> bool:
@@ -69,12 +71,18 @@ class FlowRuns:
         }
         return _parsed(self._call("POST", f"deployments/{self.deployment(method)}/create_flow_run", body))
 
+    def find(self, run: str) -> FlowRun | None:
+        found = self._call("GET", f"flow_runs/{run}")
+        return _parsed(found) if found else None
+
     def count_unfinished(self, tenant: str) -> int:
         runs = {**_in_states([*WAITING, *TAKEN]), "tags": {"all_": [_tag(tenant)]}}
         return int(self._call("POST", "flow_runs/count", {"flow_runs": runs}))
 
     def oldest(self, deployments: Iterable[str], states: Sequence[str], most: int | None = None) -> list[FlowRun]:
+        """Not those that a person has scheduled for later."""
         runs = {**_in_states(states), "deployment_id": {"any_": list(deployments)}}
+        runs["expected_start_time"] = {"before_": (now() + CLOCK_SKEW).isoformat()}
         body = {"flow_runs": runs, "sort": "EXPECTED_START_TIME_ASC"} | ({"limit": most} if most else {})
         return [_parsed(each) for each in self._call("POST", "flow_runs/filter", body)]
 
@@ -84,6 +92,8 @@ class FlowRuns:
         return answer.get("status") == "ACCEPT", (answer.get("state") or {}).get("type", "")
 
     def delete(self, run: str) -> None:
+        for artifact in self._call("POST", "artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run]}}}):
+            self._call("DELETE", f"artifacts/{artifact['id']}")
         self._call("DELETE", f"flow_runs/{run}")
 
     def _call(self, verb: str, path: str, body: object = None) -> Any:
@@ -119,6 +129,6 @@ def _in_states(states: Sequence[str]) -> dict[str, Any]:
 
 
 def _parsed(run: dict[str, Any]) -> FlowRun:
-    tenant, operation = (str(run["parameters"].get(name, "")) for name in ("tenant", "operation"))
+    tenant, operation, study = (str(run["parameters"].get(name, "")) for name in ("tenant", "operation", "study"))
     since = datetime.fromisoformat(run["state"]["timestamp"])
-    return FlowRun(run["id"], tenant, operation, run["state_type"], since, run["run_count"])
+    return FlowRun(run["id"], tenant, operation, run["state_type"], since, run["run_count"], study)

@@ -30,6 +30,7 @@ class Started(Schema):
     request: str  # the keyed hash of the request, which names its StoredRequest and its Listing
     created: datetime
     call: str  # the id in the logs of the call that started it
+    in_archive: bool = False  # a study that was started in Prefect: its files are the archive's, not uploads
 
 
 class StoredRequest(Schema):

@@ -146,7 +146,8 @@ class Operations(rpc.OperationsServicer):  # type: ignore[misc]
 
     def _flow_run(self, operation: StoredOperation, started: Started) -> FlowRun:
         """Starts it if Prefect has none, and ends the operation if its run was ended from outside."""
-        run = self._flow_runs.start(started.method, operation.store.tenant, operation.id)
+        run = self._flow_runs.find(operation.flow_run()) if started.in_archive else None
+        run = run or self._flow_runs.start(started.method, operation.store.tenant, operation.id)
         if operation.flow_run() != run.id:
             operation.store.put_json(FlowRunLink(id=run.id), operation.key("run"))
         if run.state == "CANCELLED":
