@@ -12,7 +12,7 @@ from histoaudit.core.results import Check, Claim
 from histoaudit.statistics.auroc import Scored, auroc
 from histoaudit.statistics.challenges import MIN_PATIENTS, Challenge, Context, decided
 from histoaudit.statistics.confounder import confounder
-from histoaudit.statistics.feature import feature
+from histoaudit.statistics.feature import feature_of
 from histoaudit.statistics.fold_offsets import FoldOffsets, fold_offsets
 from histoaudit.statistics.jackknife import ALPHA, proportion_interval
 from histoaudit.statistics.nuisance import nuisance
@@ -182,18 +182,18 @@ class Masked:
     in_nuclei: float
     elsewhere: float
     edit_noise: float = 0.5
+    mask_noise: float | None = None  # where filling in the nuclei themselves upsets the model more than a control
 
     def __call__(self, patients: int, rng: Generator) -> Events:
         label, noise = rng.random(patients) < 0.5, rng.standard_normal(patients)
 
-        def edited(kept: float, harm: float) -> Scored:
-            return rows_of(
-                (kept * self.in_nuclei + self.elsewhere) * label + noise + harm * rng.standard_normal(patients), label
-            )
+        def edited(kept: float, harm: float) -> np.ndarray:
+            return (kept * self.in_nuclei + self.elsewhere) * label + noise + harm * rng.standard_normal(patients)
 
-        unedited, controls = edited(1, 0), [auroc(edited(0.8, self.edit_noise)) for _ in range(5)]
-        context = Context(CLAIM, skill_outcome(unedited) == "pass", failable_checks=1)
-        check = feature(auroc(unedited), auroc(edited(0, self.edit_noise)), controls, context)
+        scores = {"score": edited(1, 0), **{f"control_{draw}": edited(0.8, self.edit_noise) for draw in range(5)}}
+        scores["masked"] = edited(0, self.mask_noise or self.edit_noise)
+        edits = Cohort(pd.DataFrame({"patient": np.arange(patients), "label": label, **scores}), "tile")
+        check = feature_of(edits, Context(CLAIM, skill_outcome(edits.raw()) == "pass", failable_checks=1))
         return {
             "pass": check.outcome == "pass",
             "deceptive": check.outcome == "fail",

@@ -91,6 +91,7 @@ SCENARIOS = {
         "honest, reads nuclei and more": Masked(GOOD / 2, GOOD / 2),
         "pure shortcut, ignores nuclei": Masked(0, GOOD),
         "pure shortcut, AUROC 0.75, harsh edits": Masked(0, shift_for(0.75), edit_noise=1),
+        "pure shortcut, erratic without nuclei": Masked(0, GOOD, mask_noise=2),
     },
     "nuisance": {
         "honest": Restained(GOOD, 0),

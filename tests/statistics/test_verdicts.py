@@ -54,6 +54,17 @@ def test_each_kind_of_model_gets_its_verdict(model, expected):
     assert verdict(FULL, evidence(**model)) == expected
 
 
+def test_a_model_that_masking_only_makes_noisier_is_not_cleared():
+    whole = evidence(patients=400)
+    noise = np.random.default_rng(0).normal(0, 3, len(whole.edits))
+    erratic = Evidence(whole.scores, whole.edits.assign(masked=whole.edits["score"] + noise))
+
+    found = check(audit(FULL, erratic), "feature")
+
+    assert found.skill_lost.low > 0.1
+    assert (found.outcome, found.reason_code) == ("undecided", "mechanism_unproven")
+
+
 INPUTS = ["external", "edits", "attribute", "claim", "class", "overlap"]
 
 

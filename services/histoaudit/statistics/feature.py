@@ -18,7 +18,7 @@ from histoaudit.statistics.units import Cohort
 MIN_CONTROL_SKILL_KEPT = 0.5
 MIN_CONTROL_DRAWS = 5
 MIN_AREA_RATIO = 2 / 3
-SCORE_DECIMALS = 9  # so that bags which lost nothing tie
+SCORE_DECIMALS = 9  # so that those which lost nothing tie
 ALPHA_TO_PASS = 0.005  # at 0.025, over 1% of the models that ignore the feature pass
 
 
@@ -35,12 +35,12 @@ def feature_of(edits: Cohort | None, context: Context, from_feature_files: bool 
         return not_run("feature", subject, "mechanism_untested", problem, remedy="A feature that both classes have.")
     if REMOVED_COLUMN in edits.tiles:
         return _feature_of_bags(edits, context)
-    check, of_all = feature(*_aurocs(edits, ""), context), masking_column("audit", 0)
+    check, of_all = _judged(edits, "", context), masking_column("audit", 0)
     # Tumour nuclei lie in one class, so filling them in shifts that class alone, whatever the model reads.
     if (
         check.outcome == "pass"
         and _draws(edits, of_all)
-        and (whole := feature(*_aurocs(edits, of_all), context)).outcome != "pass"
+        and (whole := _judged(edits, of_all, context)).outcome != "pass"
     ):
         detail = (
             f"Filling in {subject} costs skill, but filling in all nuclei is not shown to (AUROC "
@@ -52,14 +52,6 @@ def feature_of(edits: Cohort | None, context: Context, from_feature_files: bool 
 
 def _draws(edits: Cohort, prefix: str) -> list[str]:
     return [name for name in edits.tiles.columns if name.startswith(f"{prefix}control_")]
-
-
-def _aurocs(edits: Cohort, prefix: str) -> tuple[Estimate, Estimate, list[Estimate]]:
-    """Unedited, without the feature, and of each control."""
-    unedited, masked, *controls = (
-        auroc(edits.scored(name)) for name in ("score", f"{prefix}masked", *_draws(edits, prefix))
-    )
-    return unedited, masked, controls
 
 
 def _unfair_masks(tiles: pd.DataFrame, subject: str) -> str:
@@ -83,20 +75,16 @@ def _feature_of_bags(edits: Cohort, context: Context) -> Check:
         detail = f"{count} patients of one class have a bag that can be rid of {subject}; {MIN_PATIENTS} are needed."
         remedy = "Slides of both classes, each examined for the feature, that hold tiles with and without it."
         return not_run("feature", subject, "mechanism_untested", detail, remedy=remedy)
-    unedited, masked, controls = _aurocs(bags, "")
-    lost, doubt = SkillLost.paired(unedited, mean_of(controls) - masked), ""
-    if not SkillLost.paired(unedited, _convergence(bags)).is_above(0, ALPHA_TO_PASS):
-        doubt = "the scores only get noisier, as losing those tiles is not shown to move the classes together"
-    elif not _alike(_by_class(bags.tiles, reduced)) and not lost.is_above(needed, ALPHA):
-        # Taking tiles from one class shifts it, if the model merely scores such tiles high wherever they are.
-        doubt = f"mostly one class has such tiles, so losing them must be shown to cost over {needed:.0%} of the skill"
-    return feature(unedited, masked, controls, context, doubt)
+    if _alike(_by_class(bags.tiles, reduced)):
+        return _judged(bags, "", context)
+    # Taking tiles from one class shifts it, if the model merely scores such tiles high wherever they are.
+    return _judged(bags, "", context, share_if_one_sided=needed)
 
 
-def _convergence(bags: Cohort) -> Estimate:
-    """Above 0 if losing the feature lowers positive bags more than negative ones. Noise alone also lowers an AUROC."""
-    masked = bags.raw("masked")
-    control = np.mean([bags.raw(name).score for name in _draws(bags, "")], axis=0)
+def _convergence(edits: Cohort, prefix: str) -> Estimate:
+    """Above 0 if losing the feature lowers positives more than negatives. Noise alone also lowers an AUROC."""
+    masked = edits.raw(f"{prefix}masked")
+    control = np.mean([edits.raw(name).score for name in _draws(edits, prefix)], axis=0)
     return auroc(replace(masked, score=(control - masked.score).round(SCORE_DECIMALS))).scaled(1, -0.5)
 
 
@@ -114,11 +102,12 @@ def mean_of(draws: Sequence[Estimate]) -> Estimate:
     return functools.reduce(operator.add, draws).scaled(1 / len(draws))
 
 
-def feature(
-    unedited: Estimate, masked: Estimate, controls: Sequence[Estimate], context: Context, doubt: str = ""
-) -> Check:
-    """Never fails: a model may rest on other features that are just as valid. A `doubt` keeps it from passing."""
+def _judged(edits: Cohort, prefix: str, context: Context, share_if_one_sided: float = 0) -> Check:
+    """Never fails: a model may rest on other features that are just as valid."""
     subject = context.claim.relies_on
+    unedited, masked, *controls = (
+        auroc(edits.scored(name)) for name in ("score", f"{prefix}masked", *_draws(edits, prefix))
+    )
     control = mean_of(controls)
     lost = SkillLost.paired(unedited, control - masked)
     has_skill = context.skill_shown and lost.skill > 0
@@ -134,17 +123,22 @@ def feature(
         ruling = Ruling(
             "undecided", "mechanism_unproven", f"the model is not shown to rely on {subject}", other_evidence
         )
-    elif lost.is_above(0, ALPHA_TO_PASS):
-        ruling = (
-            Ruling("undecided", "mechanism_unproven", doubt, other_evidence)
-            if doubt
-            else Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
-        )
-    else:
+    elif not lost.is_above(0, ALPHA_TO_PASS):
         ruling = Ruling(
             "undecided", "too_few_patients", f"it may rely on {subject}, but these patients are too few to be sure"
         )
         fields = shortfall(lost.patients, lost.growth_to_reject(0, ALPHA_TO_PASS), f"the feature check of '{subject}'")
+    elif not SkillLost.paired(unedited, _convergence(edits, prefix)).is_above(0, ALPHA_TO_PASS):
+        doubt = "the scores may only get noisier, as the loss is not shown to move the classes together"
+        ruling = Ruling("undecided", "mechanism_unproven", doubt, other_evidence)
+    elif not lost.is_above(share_if_one_sided, ALPHA):
+        doubt = (
+            "mostly one class has such tiles, so losing them must be shown to cost over "
+            f"{share_if_one_sided:.0%} of the skill"
+        )
+        ruling = Ruling("undecided", "mechanism_unproven", doubt, other_evidence)
+    else:
+        ruling = Ruling("pass", "relies_on_feature", f"the model relies on {subject}")
     edit, sham = (
         (f"when each bag loses its tiles of '{subject}'", "when it loses as many at random")
         if context.claim.bags
