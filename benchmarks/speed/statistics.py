@@ -1,5 +1,6 @@
 """The bootstrap."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def our_bootstrap(count: int) -> Callable[[], tuple[float, float]]:
     scores, labels = _scores(count)
 
     def work() -> tuple[float, float]:
-        summary = bootstrap(scores, labels, [0])["auroc"].summary()
+        summary = bootstrap(scores, labels, [0], len(os.sched_getaffinity(0)))["auroc"].summary()
         return summary.low, summary.high
 
     bootstrap(scores[:100], labels[:100], [0])

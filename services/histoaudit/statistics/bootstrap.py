@@ -1,15 +1,21 @@
 """The paper's bootstrap, which resamples rows as if they were independent. Tiles of one patient are not."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numba
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from histoaudit.core.paper import BOOTSTRAPS, Bootstrapped
 from histoaudit.statistics.jackknife import ALPHA, Values
 
 CHANCE = 0.5
-MAX_CHUNK_CELLS = 1 << 20
+PARTS = 8  # each with its own stream of draws, so that the number of threads changes nothing
+MIN_ROWS_FOR_THREADS = 20_000
+
+# Twice the rightly ordered pairs; positives and negatives; and those of each that are called negative.
+Tally = tuple[int, int, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -32,34 +38,62 @@ class Replicated:
         return Bootstrapped(value=self.value, low=low, high=high, p=self.p_above(null))
 
 
-def bootstrap(logits: ArrayLike, labels: ArrayLike, seed: list[int]) -> dict[str, Replicated]:
+def bootstrap(logits: ArrayLike, labels: ArrayLike, seed: list[int], threads: int = 1) -> dict[str, Replicated]:
     """The metrics that these rows allow. One seed draws the same rows from lists of one length, which pairs them."""
-    levels, rank = np.unique(np.asarray(logits, float), return_inverse=True)
-    cells, rng = 2 * rank + np.asarray(labels, bool), np.random.default_rng(seed)
-    chunk = max(1, MAX_CHUNK_CELLS // len(cells))
-    parts = [_metrics(cells[None], levels)]
-    for done in range(0, BOOTSTRAPS, chunk):
-        parts.append(
-            _metrics(cells[rng.integers(len(cells), size=(min(chunk, BOOTSTRAPS - done), len(cells)))], levels)
-        )
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return {name: Replicated(float(each[0]), each[1:]) for name, each in joined.items() if not np.isnan(each[0])}
+    cells, first_called = _cells(np.asarray(logits, float), np.asarray(labels, bool))
+    width = int(cells.max() | 1) + 1
 
+    def resampled(part: np.random.SeedSequence) -> list[Tally]:
+        bits, words = np.random.SFC64(part), (len(cells) + 1) // 2
+        return [
+            _resample(cells, width, first_called, bits.random_raw(words).view(np.uint32))
+            for _ in range(BOOTSTRAPS // PARTS)
+        ]
 
-def _metrics(cells: np.ndarray, levels: Values) -> dict[str, Values]:
-    """One value for each resample, from its count of each class at each distinct score. Nothing is sorted again."""
-    draws, width = len(cells), 2 * len(levels)
-    counts = np.bincount((cells + width * np.arange(draws)[:, None]).ravel(), minlength=draws * width)
-    negative, positive = counts.reshape(draws, -1, 2).transpose(2, 0, 1)
-    called = np.searchsorted(levels, 0.0)  # a logit of 0 is a score of 0.5
-    positives, negatives = positive.sum(axis=1), negative.sum(axis=1)
-    wins = np.einsum("ij,ij->i", positive, 2 * negative.cumsum(axis=1) - negative) / 2
+    with ThreadPoolExecutor(threads if len(cells) > MIN_ROWS_FOR_THREADS else 1) as pool:
+        parts = list(pool.map(resampled, np.random.SeedSequence(seed).spawn(PARTS)))
+    observed = _tally(np.bincount(cells, minlength=width).astype(np.uint32), first_called)
+    twice_wins, positives, negatives, missed, cleared = np.vstack([observed, *parts]).T
     with np.errstate(invalid="ignore"):
-        sensitivity = positive[:, called:].sum(axis=1) / positives
-        specificity = negative[:, :called].sum(axis=1) / negatives
-        return {
-            "auroc": wins / (positives * negatives),
+        sensitivity, specificity = (positives - missed) / positives, cleared / negatives
+        metrics = {
+            "auroc": twice_wins / (2 * positives * negatives),
             "weighted_accuracy": (sensitivity + specificity) / 2,
             "sensitivity": sensitivity,
             "specificity": specificity,
         }
+    return {name: Replicated(float(each[0]), each[1:]) for name, each in metrics.items() if not np.isnan(each[0])}
+
+
+def _cells(logits: Values, labels: NDArray[np.bool_]) -> tuple[NDArray[np.uint32], int]:
+    """Each row's 2 x rank + label, and the first rank that is called positive. Rows are sorted only this once.
+
+    Neighbouring scores of one class share a rank: no metric tells them apart, and fewer counts stay in the cache.
+    """
+    levels, level = np.unique(logits, return_inverse=True)
+    positive_share = np.bincount(level, labels) / np.bincount(level)
+    called = levels >= 0  # a logit of 0 is a score of 0.5
+    rank = np.cumsum(np.r_[False, (np.diff(positive_share) != 0) | (positive_share[1:] % 1 > 0) | np.diff(called)])
+    return (2 * rank[level] + labels).astype(np.uint32), int(rank[called][0] if called.any() else rank[-1] + 1)
+
+
+@numba.njit(nogil=True, cache=True)
+def _resample(cells: NDArray[np.uint32], width: int, first_called: int, draws: NDArray[np.uint32]) -> Tally:
+    """A draw is a fraction of 2**32."""
+    counts, rows = np.zeros(width, np.uint32), np.uint64(len(cells))
+    for draw in draws[: len(cells)]:
+        counts[cells[(draw * rows) >> np.uint64(32)]] += np.uint32(1)
+    return _tally(counts, first_called)
+
+
+@numba.njit(nogil=True, cache=True)
+def _tally(counts: NDArray[np.uint32], first_called: int) -> Tally:
+    twice_wins = positives = negatives = missed = cleared = 0
+    for rank in range(len(counts) // 2):
+        negative, positive = np.int64(counts[2 * rank]), np.int64(counts[2 * rank + 1])
+        twice_wins += positive * (2 * negatives + negative)
+        positives += positive
+        negatives += negative
+        if rank < first_called:
+            missed, cleared = positives, negatives
+    return twice_wins, positives, negatives, missed, cleared

@@ -37,7 +37,11 @@ class Subset(NamedTuple):
 
 
 def reproduce(
-    claim: PaperClaim, tiles: pd.DataFrame, masking: pd.DataFrame | None, subtypes: pd.DataFrame | None
+    claim: PaperClaim,
+    tiles: pd.DataFrame,
+    masking: pd.DataFrame | None,
+    subtypes: pd.DataFrame | None,
+    threads: int = 1,
 ) -> PaperTask:
     regional = ["region", "truth"] * (claim.role == "molecular")
     require_columns(tiles, ["patient", "slide", "cohort", "label", *regional], "scores")
@@ -52,7 +56,7 @@ def reproduce(
     return PaperTask(
         claim=claim,
         regions_in_one_pass=any(name.startswith(ONE_PASS_COLUMN) for name in tiles.columns),
-        reproductions=[_reproduction(claim, model, subsets, masking, subtypes) for model in models.values()],
+        reproductions=[_reproduction(claim, model, subsets, masking, subtypes, threads) for model in models.values()],
         agreement=[
             CohortAgreement(
                 cohort=subset.cohort,
@@ -100,11 +104,12 @@ def _reproduction(
     subsets: dict[Subset, pd.DataFrame],
     masking: pd.DataFrame | None,
     subtypes: pd.DataFrame | None,
+    threads: int,
 ) -> Reproduction:
     column = MODEL_COLUMN + model
     # Each subset has its own seed, so that their resamples are independent.
     drawn = {
-        subset: bootstrap(rows[column], rows["label"], [claim.seed, zlib.crc32(repr(subset).encode())])
+        subset: bootstrap(rows[column], rows["label"], [claim.seed, zlib.crc32(repr(subset).encode())], threads)
         for subset, rows in subsets.items()
     }
     metrics = [
@@ -122,7 +127,7 @@ def _reproduction(
     drops = {key: drop(key.cohort, reference, area, claim.thresholds) for key, area in areas.items() if reference}
     regions = drops.get(Subset(INTERNAL, "", "region"))
     transfers = [each for subset, each in drops.items() if subset.level == claim.level]
-    masked = [] if masking is None else _masking(masking[masking["model"] == model], claim.seed)
+    masked = [] if masking is None else _masking(masking[masking["model"] == model], claim.seed, threads)
     conclusion, reason = conclude(claim, metrics, regions, transfers, masked)
     slides = subsets.get(Subset(INTERNAL, "", "slide"))
     return Reproduction(
@@ -137,13 +142,13 @@ def _reproduction(
     )
 
 
-def _masking(scores: pd.DataFrame, seed: int) -> list[PaperMasking]:
+def _masking(scores: pd.DataFrame, seed: int, threads: int) -> list[PaperMasking]:
     rows = []
     for nuclei, tiles in scores.groupby("nuclei", sort=False):
         if tiles["label"].nunique() < 2:
             continue
         plain, masked, permuted = (
-            bootstrap(tiles[arm], tiles["label"], [seed])["weighted_accuracy"] for arm in MASKING_ARMS
+            bootstrap(tiles[arm], tiles["label"], [seed], threads)["weighted_accuracy"] for arm in MASKING_ARMS
         )
         rows.append(
             PaperMasking(

@@ -30,8 +30,8 @@ from histoaudit.v1 import statistics_pb2 as pb
 from histoaudit.v1 import statistics_pb2_grpc as rpc
 
 COMPARISON = Stage("comparison", version=1)
-REPRODUCTION = Stage("reproduction", version=1)
-AUDIT = Stage("audit", version=8)
+REPRODUCTION = Stage("reproduction", version=2)
+AUDIT = Stage("audit", version=9)
 
 
 class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
@@ -110,6 +110,7 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
                     get_table(store, request.scores, "scores"),
                     get_table(store, request.masking, "scores") if request.masking else None,
                     get_table(store, request.subtypes, "subtypes") if request.subtypes else None,
+                    self.settings.threads,
                 )
                 return Product({"task": store.put_json(task)})
 
