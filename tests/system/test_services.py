@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from histoaudit.api.services import connect
 from histoaudit.core.addresses import require_protected
+from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.recipes import TileRecipe
@@ -160,11 +161,16 @@ def test_the_flow_retries_until_a_service_is_back_and_waits_while_it_is_busy(sli
     env = {"HISTOAUDIT_STORE": str(tmp_path / "store"), "HISTOAUDIT_SLIDE_ROOTS": str(slide.parent)}
     client = Client({"tiling": f"127.0.0.1:{port}"})
     monkeypatch.setattr(client, "call", lambda *args, call=client.call: attempts.append(1) or call(*args))
-    monkeypatch.setattr("histoaudit.core.client.LAST_BACKOFF_S", 0.01)
+    monkeypatch.setattr("histoaudit.core.patience.LONGEST_PAUSE_S", 0.01)
     busy = Waiting(settings_in(tmp_path, parallel_calls=1, queued_calls=0))
 
     def run_flow():
-        with temporary_server() as server, connected(server), Session(store, client).active():
+        with (
+            temporary_server() as server,
+            connected(server),
+            Session(store, client).active(),
+            Call(patience_s=600).active(),
+        ):
             assert httpx.post(f"{server.api_url}/flow_runs/filter", json={}).status_code == 401
             return flow(lambda: fan_out("tiling", [tile_request(slide)])[0].manifest.stage, name="retrying")()
 

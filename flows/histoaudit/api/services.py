@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from histoaudit.core.addresses import is_socket, require_protected
+from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
+from histoaudit.core.patience import patiently
 from histoaudit.core.server import serving
 from histoaudit.core.settings import SERVICES, ServiceName, Settings
 
 MAX_SOCKET_FOLDER_CHARACTERS = 70  # a socket's whole path may have about 100
+FIRST_ANSWER_WITHIN_S = 30
 
 
 def serve(
@@ -37,6 +40,15 @@ def private_socket() -> Iterator[str]:
     parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER_CHARACTERS else "/tmp"
     with tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent) as folder:
         yield f"unix:{folder}/grpc"
+
+
+def require_remote_services(settings: Settings) -> None:
+    """A wrong address or certificate must not be waited for as long as a service that has gone away."""
+    with (
+        Client(settings.addresses(), settings.tls_dir) as client,
+        Call(patience_s=min(settings.patience_s, FIRST_ANSWER_WITHIN_S)).active(),
+    ):
+        patiently(client.check_ready)
 
 
 @contextmanager

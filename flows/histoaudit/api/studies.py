@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from histoaudit.api.batches import require_slide
+from histoaudit.core.calls import Call
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
 from histoaudit.core.nuclei import Expectation
@@ -69,16 +70,20 @@ def run_study(
     make_output_folder(folder)
     with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
         from histoaudit.api.closed_products import hand_over
-        from histoaudit.api.services import connect
+        from histoaudit.api.services import connect, require_remote_services
         from histoaudit.flows.launch import launch
         from histoaudit.flows.outputs import AUDIT_FILE
         from histoaudit.flows.session import Session
 
         plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
         trusted = (*settings.trusted_code, *own_code)
-        with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
-            session = Session(store, client, monitor or Monitor(), under_audit=True)
-            record = launch(session, plan_key, settings.parallel_calls, prefect_server)
+        require_remote_services(settings)
+        patient = Call(patience_s=settings.patience_s)  # not before: a store that never answered is a wrong setting
+        with connect(settings.model_copy(update={"trusted_code": trusted})) as client, patient.active():
+            session = Session(
+                store, client, monitor or Monitor(), parallel_calls=settings.parallel_calls, under_audit=True
+            )
+            record = launch(session, plan_key, prefect_server)
     if record.unscored:
         raise hand_over(store, study, record.unscored, folder)
     _write_results(store, folder, record.files)

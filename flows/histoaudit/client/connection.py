@@ -1,6 +1,5 @@
 """A channel to the gateway, and calls that outlast a full queue or a restart."""
 
-import random
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +10,10 @@ from google.longrunning.operations_pb2_grpc import OperationsStub
 
 from histoaudit.core.client import open_channel
 from histoaudit.core.errors import BusyError, DeadlineError, UnavailableError
+from histoaudit.core.patience import pauses_s
 from histoaudit.core.statuses import error_of_call
 from histoaudit.v1.gateway_pb2_grpc import GatewayServiceStub
 
-FIRST_DELAY_S, LONGEST_DELAY_S = 0.25, 5.0
 CALL_TIMEOUT_S = 120
 
 Request = TypeVar("Request")
@@ -33,7 +32,7 @@ class Connection:
 
     def persistently(self, attempt: Callable[[], Response]) -> Response:
         """`attempt` must be safe to repeat. A gateway that never answered is a wrong address or certificate."""
-        delay_s, give_up_at = FIRST_DELAY_S, None
+        pauses, give_up_at = pauses_s(), None
         while True:
             try:
                 response = attempt()
@@ -44,8 +43,7 @@ class Connection:
                 may_pass = self._has_answered and isinstance(error, UnavailableError | DeadlineError)
                 if not may_pass or time.monotonic() >= give_up_at:
                     raise error from None
-                time.sleep(random.uniform(delay_s / 2, delay_s))  # so that callers do not all return at once
-                delay_s = min(2 * delay_s, LONGEST_DELAY_S)
+                time.sleep(next(pauses))
             else:
                 self._has_answered = True
                 return response

@@ -22,12 +22,7 @@ from histoaudit.study.model_specs import BagSpec, GivenSpec, ModelSpec, NetworkS
 @flow(name="histoaudit-audit", persist_result=False)
 def audit_flow(plan_key: str) -> str:
     """Run the stored plan, and return the key of the run's record."""
-    session = current_session()
-    try:
-        return discreetly(session.store, lambda: audit_plan(plan_key))
-    except BaseException:
-        session.client.close()  # or Prefect would wait for every call that is under way
-        raise
+    return discreetly(current_session().store, lambda: audit_plan(plan_key))
 
 
 def audit_plan(plan_key: str) -> str:

@@ -37,7 +37,7 @@ def slides_to_show(dataset: Dataset) -> list[str]:
 
 
 def slide_exhibits(dataset: Dataset, chosen: list[str], scored: pd.DataFrame) -> list[SlideExhibit]:
-    manifests = {slide.row["slide"]: slide.manifest for slide in dataset.cohort.slides}
+    manifests = {slide.row["slide"]: slide.manifest for slide in dataset.cohort.slides if slide.row["slide"] in chosen}
     shown = []
     for name in chosen:
         facts, tiles = manifests[name].summary, scored[scored["slide"] == name]

@@ -10,7 +10,6 @@ from prefect import settings as prefect_settings
 from prefect.client.orchestration import get_client
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from histoaudit.core.errors import UnavailableError
 from histoaudit.flows.audit_flow import audit_flow
@@ -20,11 +19,10 @@ from histoaudit.flows.prefect_server import PrivateServer, bypass_proxy
 from histoaudit.flows.session import Session
 
 
-def launch(session: Session, plan_key: str, parallel_calls: int, server: PrivateServer | None) -> RunRecord:
-    runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
+def launch(session: Session, plan_key: str, server: PrivateServer | None) -> RunRecord:
     with _without_console_logs(), connected(server), session.active():
         try:
-            record_key = audit_flow.with_options(task_runner=runner)(plan_key)
+            record_key = audit_flow(plan_key)
         except StoredFailure as failure:
             raise failure.original(session.store) from None
     return session.store.get_json(record_key, RunRecord)

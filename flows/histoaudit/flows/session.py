@@ -19,6 +19,7 @@ class Session:
     client: Client
     monitor: Monitor = field(default_factory=Monitor)
     calls: Counter[str] = field(default_factory=Counter)  # "computed" and "reused"
+    parallel_calls: int = 4  # under way for each replica
     under_audit: bool = False  # its models are a study's, not registered ones
     on_output: Callable[[Message, str], None] = lambda request, manifest: None
 

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pandas as pd
@@ -13,9 +14,10 @@ from histoaudit.core.errors import HistoauditError, InputError, SlideError
 from histoaudit.core.messages import to_message
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.results import KEPT, MEASURED_COLUMN, Exclusion
-from histoaudit.core.stages import Manifest
+from histoaudit.core.stages import Manifest, Outcome
+from histoaudit.core.store import Store
 from histoaudit.core.tables import get_table
-from histoaudit.flows.calls import fan_out_tolerating
+from histoaudit.flows.calls import as_finished, fan_out_tolerating
 from histoaudit.flows.session import current_session
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.cohort import locate_slide
@@ -29,10 +31,28 @@ MAX_EXCLUSIONS_SHOWN = 5
 
 @dataclass(frozen=True)
 class TiledSlide:
+    """Its manifest and grid stay in the store, so that a cohort's memory does not hold them all."""
+
     row: dict[Any, Any]  # of the slide table
     key: str
-    manifest: Manifest
-    grid: pd.DataFrame
+
+    @property
+    def manifest(self) -> Manifest:
+        return _manifest(current_session().store, self.key)
+
+    @property
+    def grid(self) -> pd.DataFrame:
+        return _grid(current_session().store, self.manifest.objects["grid"])
+
+
+@lru_cache(1)  # slides are gone through one at a time
+def _manifest(store: Store, key: str) -> Manifest:
+    return store.get_json(key, Manifest)
+
+
+@lru_cache(1)
+def _grid(store: Store, key: str) -> pd.DataFrame:
+    return get_table(store, key, "tile_grid")
 
 
 @dataclass(frozen=True)
@@ -64,11 +84,7 @@ class TiledCohort:
 
 
 def cohort_of_files(study: Study, manifests: Mapping[str, str]) -> TiledCohort:
-    store, slides = current_session().store, []
-    for row in study.slides.to_dict("records"):
-        manifest = store.get_json(key := manifests[row["slide"]], Manifest)
-        slides.append(TiledSlide(row, key, manifest, get_table(store, manifest.objects["grid"], "tile_grid")))
-    return TiledCohort(None, slides, [])
+    return TiledCohort(None, [TiledSlide(row, manifests[row["slide"]]) for row in study.slides.to_dict("records")], [])
 
 
 def tile_cohort(study: Study, tiles: TilesSpec) -> TiledCohort:
@@ -83,25 +99,28 @@ def tile_cohort(study: Study, tiles: TilesSpec) -> TiledCohort:
         )
         for row in rows
     ]
-    slides, excluded = [], []
-    for row, result in zip(rows, fan_out_tolerating("Tiling slides", requests, _is_slide_error), strict=True):
-        if isinstance(result, HistoauditError):
-            excluded.append(Exclusion(slide=row["slide"], reason_code=result.reason, reason=str(result)))
-            continue
-        grid = get_table(current_session().store, result.manifest.objects["grid"], "tile_grid")
-        # A slide without tissue stays among the tiled ones too, so that its rejected tiles are counted.
-        slides.append(TiledSlide(row, result.key, result.manifest, grid))
-        if not (grid["status"] == KEPT).any():
-            reason = (
-                f"has no usable tile ({', '.join(sorted(grid['status'].unique()))}). Check that it shows H&E tissue."
-            )
-            excluded.append(Exclusion(slide=row["slide"], reason_code="no_tiles", reason=reason))
+    tiled, set_aside = {}, {}
+    with closing(as_finished("Tiling slides", requests, _is_slide_error)) as results:
+        for number, result in results:
+            if isinstance(result, Outcome):
+                # A slide without tissue stays among the tiled ones too, so that its rejected tiles are counted.
+                tiled[number] = TiledSlide(rows[number], result.key)
+            if error := _lack_of_tiles(result.manifest) if isinstance(result, Outcome) else result:
+                set_aside[number] = Exclusion(slide=rows[number]["slide"], reason_code=error.reason, reason=str(error))
+    slides, excluded = [tiled[each] for each in sorted(tiled)], [set_aside[each] for each in sorted(set_aside)]
     if len(excluded) > len(rows) / 2:
         raise InputError(
             f"{study.path}: {len(excluded)} of {len(rows)} slides cannot be used.{describe_exclusions(excluded)}",
             Counter(each.reason_code for each in excluded).most_common(1)[0][0],
         )
     return TiledCohort(recipe, slides, excluded)
+
+
+def _lack_of_tiles(tiling: Manifest) -> SlideError | None:
+    statuses = sorted(_grid(current_session().store, tiling.objects["grid"])["status"].unique())
+    if KEPT in statuses:
+        return None
+    return SlideError(f"has no usable tile ({', '.join(statuses)}). Check that it shows H&E tissue.", "no_tiles")
 
 
 def describe_exclusions(excluded: list[Exclusion]) -> str:

@@ -20,7 +20,8 @@ class Job(Monitor):
         self, settings: Settings, store: Store, client: Client, operation: StoredOperation, started: Started
     ) -> None:
         self.settings, self.store, self.client = settings, store, client
-        self.operation, self.started, self.call = operation, started, Call(started.call)
+        self.operation, self.started = operation, started
+        self.call = Call(started.call, patience_s=settings.patience_s)
         self.files: dict[str, StoredResult] = {}
         self.stopped_as = ""  # the state for its flow run, once it has been told to stop
         self.is_over = False

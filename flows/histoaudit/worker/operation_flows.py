@@ -11,8 +11,8 @@ from prefect import Flow, State, flow
 from prefect.client.orchestration import get_client
 from prefect.exceptions import Abort
 from prefect.states import Failed
-from prefect.task_runners import ThreadPoolTaskRunner
 
+from histoaudit.core.calls import Call
 from histoaudit.core.errors import HistoauditError
 from histoaudit.core.flow_runs import DEPLOYMENT, FLOWS
 from histoaudit.core.gateway_messages import REQUEST_TYPES
@@ -34,9 +34,8 @@ WORK: dict[Method, Callable[[Job, Workspace, Any], Message]] = {
 }
 
 
-def flow_of(method: Method, parallel_calls: int) -> Flow[..., Any]:
-    runner: Any = ThreadPoolTaskRunner(max_workers=parallel_calls)
-    return flow(name=FLOWS[method], persist_result=False, task_runner=runner)(operation_flow)
+def flow_of(method: Method) -> Flow[..., Any]:
+    return flow(name=FLOWS[method], persist_result=False)(operation_flow)
 
 
 def register_deployments(usual_tenant: str) -> dict[str, Method]:
@@ -64,12 +63,13 @@ def operation_flow(tenant: str, operation: str = "", study: str = "") -> State[A
         _perform(job)
     except Exception as error:
         failure = _expected(error)
-    job.call.end()  # or Prefect would wait for the calls that are still under way
+    job.call.end()  # so that no more progress is written for it
     if failure and job.stopped_as:
         raise Abort  # out here, so that no message is its context; the worker sets the state
     if failure:
         log_event("operation_failed", operation=job.operation.id, reason=failure.reason)
-        job.operation.fail(failure)
+        with Call(job.call.request_id, patience_s=job.call.patience_s).active():
+            job.operation.fail(failure)
         return Failed(message=failure_message(failure, job.operation.name))
     return None
 

@@ -131,7 +131,7 @@ class Runner(Servicer):
             with get_client(sync_client=True) as prefect:
                 flow_run = prefect.read_flow_run(UUID(run.id))
             try:
-                run_flow(flow_of(job.started.method, self.settings.parallel_calls), flow_run, return_type="state")
+                run_flow(flow_of(job.started.method), flow_run, return_type="state")
             except Abort:  # by the flow, which was told to stop, or by Prefect, where it is being cancelled
                 job.stop("CANCELLED")
         with Call(job.call.request_id).active(), _logged():  # the job's own call has ended

@@ -74,7 +74,15 @@ class Workspace:
     def session(self, store: Store, under_audit: bool) -> AbstractContextManager[None]:
         """For calling the services."""
         job = self._job
-        return Session(store, job.client, job, under_audit=under_audit, on_output=self._note_digest).active()
+        session = Session(
+            store,
+            job.client,
+            job,
+            parallel_calls=job.settings.parallel_calls,
+            under_audit=under_audit,
+            on_output=self._note_digest,
+        )
+        return session.active()
 
     def as_named(self, text: str) -> str:
         """With files called as the request calls them, and no word of where this server keeps them."""

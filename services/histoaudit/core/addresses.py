@@ -1,4 +1,4 @@
-"""Which addresses may be used without TLS: those that never leave this machine."""
+"""Addresses, and which may be used without TLS: those that never leave this machine."""
 
 import ipaddress
 from pathlib import Path
@@ -15,6 +15,21 @@ def host_and_port(address: str) -> tuple[str, int]:
     if is_socket(address) or not (host and port.isascii() and port.isdecimal() and int(port) < 65536):
         raise InputError(f"'{address}' is not HOST:PORT, such as 127.0.0.1:50051.", "bad_address")
     return host.strip("[]"), int(port)
+
+
+def split_addresses(listed: str) -> list[str]:
+    return [address.strip() for address in listed.split(",")]
+
+
+def is_name(address: str) -> bool:
+    """Whether it must be looked up, and so may stand for several servers."""
+    if is_socket(address):
+        return False
+    try:
+        ipaddress.ip_address(host_and_port(address)[0])
+    except ValueError:
+        return True
+    return False
 
 
 def is_local(address: str) -> bool:

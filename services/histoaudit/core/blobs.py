@@ -8,6 +8,7 @@ from typing import BinaryIO, Protocol
 
 from histoaudit.core.errors import InputError, StoreError
 from histoaudit.core.files import PRIVATE_FILE, PRIVATE_FOLDER, atomic_write
+from histoaudit.core.patience import PatientBlobs
 from histoaudit.core.settings import Settings
 
 
@@ -95,7 +96,7 @@ def open_blobs(settings: Settings) -> Blobs:
     if settings.store.startswith("s3://"):
         from histoaudit.core.s3 import S3Blobs  # minio is an extra
 
-        return S3Blobs(settings.store, settings)
+        return PatientBlobs(S3Blobs(settings.store, settings))
     if "://" in settings.store:
         raise InputError(f"HISTOAUDIT_STORE={settings.store}: use a folder or s3://BUCKET.", "bad_store")
     return FolderBlobs(Path(settings.store).expanduser())

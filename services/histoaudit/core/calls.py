@@ -14,6 +14,8 @@ from histoaudit.core.errors import CallCancelledError, DeadlineError
 Role = Literal["score", "audit", "administer", "service"]
 ROLES: tuple[Role, ...] = get_args(Role)
 REQUEST_ID_METADATA_KEY = "x-request-id"
+WAIT_METADATA_KEY = "x-wait-ms"  # how long the call may wait for its turn; 0 asks for an idle server
+STARTED_METADATA_KEY = "x-started"  # the server's answer once the work has begun
 DEADLINE_SLACK_S = 0.05  # the caller's timer and ours round differently
 
 
@@ -31,7 +33,11 @@ NOBODY = Caller("", "score", "", certified=False)  # no store opens for an empty
 
 
 class Call:
-    def __init__(self, request_id: str = "", timeout_s: float | None = None, method: str = "") -> None:
+    def __init__(
+        self, request_id: str = "", timeout_s: float | None = None, method: str = "", patience_s: float = 0
+    ) -> None:
+        """`patience_s`: how long its work waits for a service or store that is away."""
+        self.patience_s = patience_s
         self.request_id, self.method, self.caller = request_id or uuid.uuid4().hex, method, NOBODY
         self.notes: dict[str, str] = {}  # for the call's line in the log: digests and pseudonyms only
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s

@@ -53,10 +53,12 @@ class FlowRuns:
             )
         user, _, password = os.environ.get("PREFECT_API_AUTH_STRING", "").partition(":")
         self._http = httpx.Client(base_url=url, auth=(user, password) if user else None, timeout=TIMEOUT_S)
+        self._deployments: dict[Method, str] = {}  # as last looked up
 
     def deployment(self, method: Method) -> str:
         if found := self._call("GET", f"deployments/name/{FLOWS[method]}/{DEPLOYMENT}"):
-            return str(found["id"])
+            self._deployments[method] = str(found["id"])
+            return self._deployments[method]
         raise UnavailableError(
             "No worker has registered its deployments. Start 'histoaudit serve worker'.", "no_worker"
         )
@@ -69,7 +71,9 @@ class FlowRuns:
             "idempotency_key": operation,
             "tags": [_tag(tenant)],
         }
-        return _parsed(self._call("POST", f"deployments/{self.deployment(method)}/create_flow_run", body))
+        known = self._deployments.get(method)  # Prefect may have lost it since
+        run = known and self._call("POST", f"deployments/{known}/create_flow_run", body)
+        return _parsed(run or self._call("POST", f"deployments/{self.deployment(method)}/create_flow_run", body))
 
     def find(self, run: str) -> FlowRun | None:
         found = self._call("GET", f"flow_runs/{run}")
@@ -105,10 +109,10 @@ class FlowRuns:
                     return None
                 if response.is_success:
                     return response.json()
-                cause, is_busy = f"status {status}", status == httpx.codes.SERVICE_UNAVAILABLE
+                cause, is_busy, is_closed = f"status {status}", status == httpx.codes.SERVICE_UNAVAILABLE, False
             except (httpx.HTTPError, ValueError) as error:
-                cause, is_busy = type(error).__name__, isinstance(error, CLOSED_CONNECTION)
-            if attempt and not is_busy:
+                cause, is_busy, is_closed = type(error).__name__, False, isinstance(error, CLOSED_CONNECTION)
+            if attempt and not (is_busy or is_closed):
                 break
             current_call().sleep(RETRY_STEP_S * attempt)
         log_event("prefect_unavailable", logging.WARNING, cause=cause)

@@ -2,6 +2,7 @@
 
 import contextvars
 import queue
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import ClassVar, TypeVar
 import grpc
 
 from histoaudit.core.blobs import open_blobs
-from histoaudit.core.calls import Call, Caller, current_call
+from histoaudit.core.calls import STARTED_METADATA_KEY, WAIT_METADATA_KEY, Call, Caller, current_call
 from histoaudit.core.errors import DeniedError
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.settings import Settings
@@ -27,12 +28,13 @@ class Servicer(ABC):
 
     public: ClassVar[bool] = False  # called from outside the deployment, and so told nothing of the server's faults
     also_serves: ClassVar[tuple[str, ...]] = ()  # full names of further gRPC services that `register` adds
+    most_running: ClassVar[int | None] = None  # if fewer calls than HISTOAUDIT_PARALLEL_CALLS fill a replica
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._blobs = open_blobs(settings)
         name = type(self).__name__.removesuffix("Servicer").lower()
-        self.queue = WorkQueue(name, settings.parallel_calls, settings.queued_calls)
+        self.queue = WorkQueue(name, self.most_running or settings.parallel_calls, settings.queued_calls)
 
     @abstractmethod
     def register(self, server: grpc.Server) -> None: ...
@@ -70,7 +72,8 @@ class Servicer(ABC):
 
         def run() -> None:
             try:
-                with self.queue.turn():
+                with self.queue.turn(_wait_s(context)):
+                    context.send_initial_metadata(((STARTED_METADATA_KEY, "1"),))
                     outcome = work(store, on_progress)
                 events.put(Output(manifest=outcome.key, reused=outcome.reused))
             except Exception as error:
@@ -84,3 +87,8 @@ class Servicer(ABC):
         if isinstance(event, BaseException):
             raise event
         yield response_type(output=event)
+
+
+def _wait_s(context: grpc.ServicerContext) -> float | None:
+    stated = str(dict(context.invocation_metadata()).get(WAIT_METADATA_KEY, ""))
+    return int(stated) / 1000 if re.fullmatch(r"[0-9]{1,9}", stated) else None

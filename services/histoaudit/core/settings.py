@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     parallel_calls: int = Field(default_factory=lambda: max(4, usable_cores()), ge=1)
     queued_calls: int = Field(32, ge=0, le=1024)
     checkpoint_s: float = Field(120, ge=0)  # of training between two checkpoints
+    patience_s: float = Field(900, ge=0, le=7 * 86_400)  # for a service or store that is away
     tls_dir: Path | None = None
     revoked_certificates: Annotated[tuple[str, ...], NoDecode] = ()  # serial numbers, in hexadecimal
     health_listen: str | None = None

@@ -28,6 +28,8 @@ TRAINING = Stage("training", version=1)
 
 
 class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
+    most_running = 1  # a fold that waits here for the device could start at another replica
+
     def register(self, server: grpc.Server) -> None:
         rpc.add_TrainingServiceServicer_to_server(self, server)
 
