@@ -144,7 +144,8 @@ class Client:
 
     def _send(self, replica: Replica, request: Message, on_progress: OnProgress, wait_ms: int | None) -> Output:
         method, call = _method_of(request), current_call()
-        service, output = method.containing_service, None
+        service = method.containing_service
+        output: Output | None = None
         peer = f"{service.name} at {replica.address}"
         self._require_wanted()
         send: grpc.UnaryStreamMultiCallable[Message, Any] = replica.channel.unary_stream(
