@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.speed.harness import Row, Turn
 
-PARTS = ("tiling", "networks", "statistics", "audit", "scale")
+PARTS = ("tiling", "training", "networks", "statistics", "audit", "scale")
 HEADER = (
     "| Stage | Case | Threads | histoaudit | Peer | Times faster | Target | Equal output |\n"
     "|---|---|---|---|---|---|---|---|"

@@ -14,7 +14,8 @@ from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.device import on_device
 from histoaudit.models.networks import BUILDERS, Scorer, as_input, new_network
 from histoaudit.models.pretrained import imagenet_weights, weights_from_file
-from histoaudit.training.fit import LabelledTiles, Schedule, balanced_batches, fit, flipped
+from histoaudit.training.fit import LabelledTiles, Schedule, balanced_batches, fit
+from histoaudit.training.steps import Learner, flipped
 from tests.support.cohorts import phantom_pixels
 from tests.support.needs import shared
 
@@ -155,9 +156,22 @@ def test_sampling_balances_the_classes_and_drops_only_a_spare_batch():
 def test_flips_are_the_four_mirror_images():
     tile = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 
-    mirrored = flipped(np.stack([tile] * 4), np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool))
+    mirrored = flipped(torch.tensor(np.stack([tile] * 4)), np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool)).numpy()
 
     assert [each.tobytes() for each in mirrored] == [tile[::v, ::h].tobytes() for v in (1, -1) for h in (1, -1)]
+
+
+def test_a_step_in_mixed_precision_follows_the_full_gradient_and_keeps_float32_weights(tiles):
+    def gradient(mixed):
+        learner = Learner(new_network("resnet18", None, torch.Generator().manual_seed(0)), 1e-4, CPU)
+        learner.mixed_precision = mixed
+        learner.step(torch.tensor(tiles[:, :32, :32]), np.arange(4) < 2, np.zeros((4, 2), bool))
+        return learner.network.fc.weight.grad
+
+    full, mixed = gradient(False), gradient(True)
+
+    assert mixed.dtype == torch.float32
+    assert 0.95 < torch.cosine_similarity(full, mixed) < 1
 
 
 def growth_patterns(seeds):

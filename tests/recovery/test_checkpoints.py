@@ -129,7 +129,8 @@ def test_the_service_resumes_a_cancelled_call_and_then_removes_its_checkpoint(st
         validation_tiles=tiles,
         recipe=to_message(TrainingRecipe(epochs=3, batch_size=4), pb.TrainingRecipe),
     )
-    settings, steps = Settings(store=str(tmp_path / "store"), checkpoint_s=0, parallel_calls=1, device="cpu"), []
+    settings = Settings(store=str(tmp_path / "store"), checkpoint_s=0, parallel_calls=1, threads=1, device="cpu")
+    steps = []
 
     def stop_at_three(done, total):
         if done == 3:

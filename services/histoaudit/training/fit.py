@@ -1,7 +1,7 @@
 """The paper's training recipe: flips, class-balanced sampling, Adam, and the weights that validate best."""
 
 import math
-from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +9,19 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.model_card import Validation
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.core.recipes import Selection
-from histoaudit.imaging.arrays import RGB
-from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
+from histoaudit.imaging.batches import in_order
+from histoaudit.imaging.codec import decode
+from histoaudit.models.feeding import EncodedImages, decoded_on_device, decoded_on_host, prefetched
 from histoaudit.models.networks import Scorer, Weights, as_input, new_network
 from histoaudit.training.state import Checkpoints, Fitted, TrainingState
+from histoaudit.training.steps import Learner
 
 
 @dataclass(frozen=True)
@@ -54,22 +56,27 @@ def fit(
     if len(np.unique(training.labels)) < 2:
         raise InputError("The training tiles hold one class only. Both are needed.", "one_class")
     network = new_network(architecture, backbone, torch.Generator().manual_seed(seed))
-    network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    optimiser = torch.optim.Adam(network.parameters(), lr=schedule.learning_rate, fused=True)
-    sampling_rng, flip_rng = np.random.default_rng(seed).spawn(2)
-    batches = balanced_batches(training.labels, schedule, sampling_rng)
+    learner = Learner(network, schedule.learning_rate, device)
+    state = TrainingState(network, learner.optimiser, checkpoints)
+    batches, flips = drawn_steps(training.labels, schedule, seed)
     steps_per_epoch = len(batches) // schedule.epochs
-    flips = flip_rng.integers(2, size=(*batches.shape, 2)).astype(bool)
-    state = TrainingState(network, optimiser, checkpoints)
-    pixels = stream_batches(training.images, (rows.tolist() for rows in batches[state.rounds_done :]), threads)
-    for done, tiles in zip(state.rounds(len(batches), on_progress), pixels, strict=True):
-        optimiser.zero_grad()
-        logits = network(as_input(flipped(tiles, flips[done]), device))[:, 0]
-        binary_cross_entropy_with_logits(logits, _targets(training.labels[batches[done]], device)).backward()
-        optimiser.step()
-        if (step := done + 1) % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
-            state.validated(_validate(network, validation, step, schedule.select, device, threads))
+    on_gpu = decoded_on_device(training.images, device) if device.type == "cuda" else None
+    load = on_gpu or decoded_on_host(training.images, decode, device)
+    with closing(prefetched(load, (rows.tolist() for rows in batches[state.rounds_done :]), device, threads)) as pixels:
+        for done, tiles in zip(state.rounds(len(batches), on_progress), pixels, strict=True):
+            learner.step(tiles, training.labels[batches[done]], flips[done])
+            if (step := done + 1) % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
+                state.validated(_validate(network, validation, step, schedule.select, device, threads))
     return state.fitted()
+
+
+def drawn_steps(
+    labels: NDArray[np.bool_], schedule: Schedule, seed: int
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """Each step's rows, and how each of them is flipped."""
+    sampling_rng, flip_rng = np.random.default_rng(seed).spawn(2)
+    batches = balanced_batches(labels, schedule, sampling_rng)
+    return batches, flip_rng.integers(2, size=(*batches.shape, 2)).astype(bool)
 
 
 def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.random.Generator) -> NDArray[np.int64]:
@@ -82,28 +89,15 @@ def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.rand
     return rng.choice(len(labels), (schedule.epochs * (len(labels) // batch_size), batch_size), p=chance)
 
 
-def flipped(tiles: RGB, flips: NDArray[np.bool_]) -> RGB:
-    """`flips` says for each tile whether to flip it vertically, and whether horizontally."""
-    for tile, (vertical, horizontal) in zip(tiles, np.where(flips, -1, 1), strict=True):
-        # Whole pixels as items, which numpy reverses several times faster than runs of three bytes.
-        pixels = tile.view("V3")
-        pixels[:] = pixels[::vertical, ::horizontal].copy()
-    return tiles
-
-
-def _targets(labels: NDArray[np.bool_], device: torch.device) -> Tensor:
-    return torch.tensor(labels, dtype=torch.float32, device=device)
-
-
 @torch.no_grad()
 def _validate(
     network: nn.Module, tiles: LabelledTiles, step: int, select: Selection, device: torch.device, threads: int
 ) -> Validation:
     scorer = Scorer(network, device)
     rows = in_order(len(tiles.labels), tiles.size_px, device.type == "cuda")
-    batches: Iterator[RGB] = stream_batches(tiles.images, rows, threads)
+    batches = prefetched(decoded_on_host(tiles.images, decode, device), rows, device, threads)  # as they are scored
     logits = torch.cat([scorer(as_input(batch, device)) for batch in batches])
-    loss = binary_cross_entropy_with_logits(logits, _targets(tiles.labels, device)).item()
+    loss = binary_cross_entropy_with_logits(logits, logits.new_tensor(tiles.labels)).item()
     if not math.isfinite(loss):
         raise InputError("Training diverged. Lower training.learning_rate.", "diverged")
     area = _slide_auroc(logits.cpu().numpy(), tiles) if select == "slide_auroc" else None
