@@ -21,7 +21,6 @@ RECIPE = TileRecipe(size_px=64, stain="none")
 @pytest.fixture(autouse=True)
 def small_slides_count_as_large(monkeypatch):
     monkeypatch.setattr(glass, "MIN_SLIDE_PIXELS", 0)
-    monkeypatch.setattr(cutting, "BLOCK_SIDE_PX", 128)
 
 
 def on_glass(level, seed=0):
@@ -36,12 +35,12 @@ def on_glass(level, seed=0):
     return pixels
 
 
-def cut(path):
+def cut(path, slide_mpp=0.5):
     """The tiles, the slide's measures, and the share of level 0 that was read."""
     with open_slide(path) as slide, ThreadPoolExecutor(1) as pool:
-        read, areas = slide.read, []
-        slide.read = lambda *place: areas.append(place[3] * place[4] * (place[2] == 0)) or read(*place)
-        grid = plan_grid(slide, 0.5, 64, 0.5)
+        read, areas = slide.read_unblended, []
+        slide.read_unblended = lambda *place: areas.append(place[3] * place[4] * (place[2] == 0)) or read(*place)
+        grid = plan_grid(slide, slide_mpp, 64, 0.5)
         tiles = list(cutting.Cutter(slide, grid, RECIPE, for_audit=True).tiles(pool, 1))
         measures = SlideSurvey([tile.survey for tile in tiles]).measures(slide, grid, RECIPE)
     return [(t.x_level0, t.y_level0, t.status, t.image) for t in tiles], measures, sum(areas) / SIDE_PX**2
@@ -57,6 +56,17 @@ def test_skipping_glass_changes_no_tile_and_no_measure(level, tmp_path):
     assert (tiles, measures) == (expected, expected_measures)
     assert (tiles[-1][2], measures["ink"]) == ("kept" if level > 231 else "low_contrast", "inked")
     assert share_read < 0.25 < all_read
+
+
+def test_skipping_glass_changes_no_tile_that_starts_between_the_pixels_of_its_level(tmp_path):
+    pixels = on_glass(243)
+    levels = [pixels, reduced(pixels, 2)[:-1, :-1], reduced(pixels, 16)]
+
+    tiles, _, _ = cut(write_aperio(tmp_path / "a.svs", levels, compression=None), slide_mpp=0.25)
+
+    expected, _, _ = cut(write_aperio(tmp_path / "b.svs", levels[:2], compression=None), slide_mpp=0.25)
+    assert tiles == expected
+    assert any(image for *_, image in tiles)
 
 
 @pytest.mark.parametrize("lost", ["everything", "one tile's tissue"])

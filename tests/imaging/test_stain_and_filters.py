@@ -9,7 +9,7 @@ from PIL import Image
 from skimage.exposure import is_low_contrast
 
 from histoaudit.core.recipes import DEFAULT_REFERENCE
-from histoaudit.imaging import filters, macenko
+from histoaudit.imaging import filters, macenko, quantiles
 from histoaudit.imaging.reference import to_stains
 from tests.support.needs import shared
 from tests.support.slides import skin
@@ -108,3 +108,27 @@ def test_a_tile_with_no_background_at_all_is_kept_whole():
 
     assert filters.rejection(tile) is None
     assert filters.tissue_mask(tile).all()
+
+
+@given(st.integers(0, 10_000), st.integers(2, 40_000), st.sampled_from(["spread", "ties", "peaks in the sample"]))
+def test_a_quantile_by_counting_equals_numpys(seed, size, kind):
+    values = np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
+    if kind == "ties":
+        values = values.round()
+    elif kind == "peaks in the sample":
+        values[:: quantiles.SAMPLE_STRIDE] += 100
+
+    assert quantiles.from_top(values, 0.01 * (size - 1)) == pytest.approx(np.quantile(values.astype(float), 0.99))
+
+
+@given(st.integers(0, 10_000))
+def test_restaining_any_colour_is_the_exact_formula_rounded_down(seed):
+    rng = np.random.default_rng(seed)
+    tile = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
+    source = macenko.Stains(TARGET.directions + rng.uniform(-0.1, 0.1, (3, 2)), rng.uniform(0.05, 3, 2))
+    amounts = -np.log((tile + 1.0) / 240) @ np.linalg.pinv(source.directions).T
+    density = amounts * (TARGET.max_concentration / source.max_concentration) @ TARGET.directions.T
+
+    below = np.minimum(240 * np.exp(-density.clip(-1)), 255) - macenko.restained(tile, source, TARGET)
+
+    assert -0.05 < below.min() <= below.max() < 1.05

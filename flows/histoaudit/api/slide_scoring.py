@@ -27,7 +27,8 @@ from histoaudit.models.checkpoints import read_model
 from histoaudit.models.device import on_device
 from histoaudit.models.stored_heads import StoredEncoder, read_head
 from histoaudit.tiling.cutting import Cutter, Tile
-from histoaudit.tiling.export import inside_outlines, opened_on_grid
+from histoaudit.tiling.export import opened_on_grid
+from histoaudit.tiling.outlined import inside_outlines
 
 TILES_AT_A_TIME = 256
 

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -152,6 +154,7 @@ def tile(
     reference: Annotated[str | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
 ) -> None:
     """Cut slides into tiles, and write one Parquet file for each."""
+    gc.set_threshold(200_000)  # tiling leaves little garbage, and searching for it is a quarter of the start-up
     from histoaudit.api import tile_slides
     from histoaudit.cli.display import ProgressBars, print_tiled
 
@@ -177,6 +180,7 @@ app.command()(health)
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
+    atexit.register(gc.freeze)  # or the exit would spend 0.3 s searching the libraries for garbage
     try:
         app()
     except HistoauditError as error:

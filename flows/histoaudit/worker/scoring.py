@@ -23,8 +23,8 @@ from histoaudit.core.tile_lists import put_tile_list
 from histoaudit.flows.calls import fan_out, fan_out_tolerating
 from histoaudit.flows.model_steps import gather
 from histoaudit.imaging.slides import read_header
-from histoaudit.tiling.export import inside_outlines
 from histoaudit.tiling.grid import plan_grid
+from histoaudit.tiling.outlined import inside_outlines
 from histoaudit.v1 import gateway_pb2 as pb
 from histoaudit.v1.common_pb2 import TileRecipe
 from histoaudit.v1.inference_pb2 import EncodeTilesRequest, ScoreBagsRequest, ScoreTilesRequest

@@ -3,9 +3,9 @@
 from typing import TypeVar
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import ndimage
 
 from histoaudit.imaging.arrays import RGB, Mask
 from histoaudit.imaging.filters import tissue_mask
@@ -22,7 +22,7 @@ def masked_and_controls(tile: RGB, mask: Mask, mpp: float, draws: int, rng: np.r
 
     All get the same paint over the same area, so they differ only in what lies under it.
     """
-    grown = ndimage.binary_dilation(mask, iterations=max(1, round(MARGIN_UM / mpp)))
+    grown = scipy.ndimage.binary_dilation(mask, iterations=max(1, round(MARGIN_UM / mpp)))
     paint = surroundings(tile, grown, mpp)
     tissue = tissue_mask(tile)
     masks = np.stack([grown, *(displace(grown, tissue, rng) for _ in range(draws))])
@@ -40,7 +40,7 @@ def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
     def local_mean(plane: np.ndarray) -> np.ndarray:
         coarse = np.asarray(Image.fromarray(plane.astype(np.float32)).reduce(step_px))
         # A trace of the tile-wide mean takes over deep inside large masks.
-        return np.asarray(ndimage.gaussian_filter(coarse, sigma) + 1e-3 * coarse.mean())
+        return np.asarray(scipy.ndimage.gaussian_filter(coarse, sigma) + 1e-3 * coarse.mean())
 
     colour = np.dstack([local_mean(tile[..., channel] * outside) for channel in range(3)])
     coarse = (colour / local_mean(outside)[..., None]).round().astype(np.uint8)

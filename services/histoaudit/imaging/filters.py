@@ -1,11 +1,11 @@
 """The paper's tile filters, on the grey levels that Pillow's convert("L") gives."""
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from histoaudit.core.recipes import BACKGROUND_GREY
 from histoaudit.imaging.arrays import RGB, Mask
+from histoaudit.imaging.compiled import compiled
 
 MAX_BACKGROUND_SHARE = 0.5
 MIN_CONTRAST_SHARE = 0.05  # of the grey range, between the 1st and 99th percentile
@@ -29,7 +29,7 @@ def grey_levels(pixels: RGB) -> NDArray[np.uint8]:
     return _grey(np.ascontiguousarray(pixels).reshape(-1)).reshape(pixels.shape[:-1])
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _grey(channels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     grey = np.empty(channels.size // 3, np.uint8)
     for i in range(grey.size):
@@ -38,7 +38,7 @@ def _grey(channels: NDArray[np.uint8]) -> NDArray[np.uint8]:
     return grey
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _histogram(grey: NDArray[np.uint8]) -> NDArray[np.int64]:
     counts = np.zeros(256, np.int64)
     for level in grey:

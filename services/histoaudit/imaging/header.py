@@ -39,6 +39,10 @@ class Slide(SlideHeader, ABC):
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
         """Pixels of one level, with unscanned areas white. Safe to call from several threads."""
 
+    def read_unblended(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
+        """As `read`, but from a whole pixel of the level where the format allows: sharper, and far quicker."""
+        return self.read(x_level0, y_level0, level, width_px, height_px)
+
     def skip_damage_search(self) -> None:
         """For a glance that decides no label or score. In some formats the search reads the whole file."""
 

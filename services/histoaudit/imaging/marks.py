@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import imagecodecs
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from histoaudit.imaging.arrays import RGB
 
@@ -21,7 +21,7 @@ def _tint(tile: RGB, rng: np.random.Generator) -> RGB:
 
 
 def _blur(tile: RGB, rng: np.random.Generator) -> RGB:
-    blurred = ndimage.gaussian_filter(tile, (BLUR_SIGMA_PX, BLUR_SIGMA_PX, 0), output=np.float32)
+    blurred = scipy.ndimage.gaussian_filter(tile, (BLUR_SIGMA_PX, BLUR_SIGMA_PX, 0), output=np.float32)
     return np.asarray(blurred.round(), np.uint8)
 
 

@@ -17,6 +17,7 @@ from histoaudit.core.errors import SlideError
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.damage import LOST_SECTOR, check_jpeg2000
 from histoaudit.imaging.header import not_brightfield, on_white, require_within_limits
+from histoaudit.imaging.leftovers import Leftovers
 
 COLORSPACES = (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
 JPEG2000 = (
@@ -30,7 +31,6 @@ JFIF_MARKER = b"\xff\xe0"
 ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # all but its last byte: 0 for RGB, 1 for YCbCr
 MAX_PAGES = 1000
 MAX_PADDING_BYTES = 16
-WIDE_STRIP_PIXELS = 4_000_000
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # its warnings name files, and so patients
 
@@ -46,9 +46,7 @@ class TiffLevel:
         self._planes = 1 if page.planarconfig == PLANARCONFIG.CONTIG else page.samplesperpixel
         if not len(page.dataoffsets) == len(page.databytecounts) >= self._across * self._down * self._planes:
             raise ValueError("its list of tiles is cut short")
-        # Many regions share one large strip.
-        large = self._width * self._height >= WIDE_STRIP_PIXELS
-        self._tile = functools.lru_cache(2)(self._decoded) if large else self._decoded
+        self._leftovers = Leftovers()
 
     @functools.cached_property
     def equals_openslide(self) -> bool:
@@ -69,7 +67,8 @@ class TiffLevel:
         for number, left, top in self._touched(x, y, width, height):
             x0, x1 = max(x, left), min(right, left + self._width)
             y0, y1 = max(y, top), min(bottom, top + self._height)
-            region[y0 - y : y1 - y, x0 - x : x1 - x] = self._tile(number)[y0 - top : y1 - top, x0 - left : x1 - left]
+            tile = self._leftovers.take(number, (x1 - x0) * (y1 - y0), self._decoded)
+            region[y0 - y : y1 - y, x0 - x : x1 - x] = tile[y0 - top : y1 - top, x0 - left : x1 - left]
         return region
 
     def check(self, x: int, y: int, width: int, height: int) -> None:

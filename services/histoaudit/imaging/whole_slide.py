@@ -67,17 +67,23 @@ class WholeSlide(Slide):
         self._require_brightfield()
 
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
+        return self._read(x_level0, y_level0, level, (width_px, height_px), may_shift=False)
+
+    def read_unblended(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
+        return self._read(x_level0, y_level0, level, (width_px, height_px), may_shift=True)
+
+    def _read(self, x_level0: int, y_level0: int, level: int, size_px: tuple[int, int], may_shift: bool) -> RGB:
         with as_slide_error():
             x, y = x_level0 / self.downsamples[level], y_level0 / self.downsamples[level]
             with self._lock:
                 self._check_whole()
                 stored = self._stored_levels.get(level)
             # Between pixels OpenSlide interpolates, so only it can give the same result.
-            if stored and stored.equals_openslide and x.is_integer() and y.is_integer():
-                return stored.read(int(x), int(y), width_px, height_px)
+            if stored and stored.equals_openslide and (may_shift or (x.is_integer() and y.is_integer())):
+                return stored.read(int(x), int(y), *size_px)
             if stored:
-                stored.check(int(x), int(y), width_px + 1, height_px + 1)
-            return on_white(self._handle.read_region((x_level0, y_level0), level, (width_px, height_px)))
+                stored.check(int(x), int(y), size_px[0] + 1, size_px[1] + 1)
+            return on_white(self._handle.read_region((x_level0, y_level0), level, size_px))
 
     def skip_damage_search(self) -> None:
         self._is_checked = True

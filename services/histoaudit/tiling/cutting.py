@@ -21,12 +21,13 @@ from histoaudit.imaging.header import not_brightfield
 from histoaudit.imaging.ink import ink_mask
 from histoaudit.imaging.marks import MARKS
 from histoaudit.imaging.reference import to_stains
+from histoaudit.imaging.resizing import resized
 from histoaudit.imaging.slides import Slide
 from histoaudit.tiling.glass import Glass, find_glass
 from histoaudit.tiling.grid import Grid, runs
 from histoaudit.tiling.survey import TileSurvey, survey_glass, survey_tile
 
-BLOCK_SIDE_PX = 3072  # stored tiles on a block's edge are decoded twice, so blocks are large
+BLOCK_SIDE_PX = 3072  # one thread's task
 THUMBNAIL_SIDE_PX = 1024
 THUMBNAIL_SAMPLES = 4  # per thumbnail pixel and axis
 DARK_FIELD_GREY = 32
@@ -77,7 +78,7 @@ class Cutter:
 
         def sample(place: list[int]) -> RGB | None:
             y, x = (number * grid.side_level0_px for number in place)
-            raw = self._raw(self.slide.read(x, y, grid.level, grid.side_level_px, grid.side_level_px))
+            raw = self._raw(self.slide.read_unblended(x, y, grid.level, grid.side_level_px, grid.side_level_px))
             if filters.rejection(raw) or ink_mask(raw, self.recipe.mpp) is not None:
                 return None
             return raw[::stride, ::stride].copy()
@@ -90,35 +91,43 @@ class Cutter:
             raise SlideError("does not show two stains. Check that it shows H&E tissue.", "no_tiles") from None
 
     def _cut_block(self, block: tuple[range, range]) -> list[Tile]:
+        """A row at a time, so that a thread holds few pixels, and in each row only the runs that are not glass."""
         rows, columns = block
-        if self._glass and self._glass.certain[rows.start : rows.stop, columns.start : columns.stop].all():
-            return self._skip_block(self._glass.colours, rows, columns)
-        side_level0, side = self.grid.side_level0_px, self.grid.side_level_px
-        tops, lefts = ([round(i * side_level0 / self.grid.downsample) for i in range(len(run))] for run in block)
-        x_level0, y_level0 = columns.start * side_level0, rows.start * side_level0
-        pixels = self.slide.read(x_level0, y_level0, self.grid.level, lefts[-1] + side, tops[-1] + side)
-        self._draw_thumbnail(pixels, rows, columns)
+        glass, tiles = self._glass, []
+        for row in rows:
+            certain = glass.certain[row] if glass else np.zeros(columns.stop, bool)
+            for is_glass, group in itertools.groupby(columns, certain.item):
+                run = list(group)
+                tiles += self._skip_run(glass.colours, row, run) if glass and is_glass else self._cut_run(row, run)
+        return tiles
+
+    def _cut_run(self, row: int, columns: list[int]) -> list[Tile]:
+        grid, y = self.grid, row * self.grid.side_level0_px
+        lefts, side = [column * grid.side_level0_px for column in columns], grid.side_level_px
+        if side * grid.downsample == grid.side_level0_px:
+            pixels = self.slide.read_unblended(lefts[0], y, grid.level, len(lefts) * side, side)
+        else:  # the tiles start between the level's pixels, each at another fraction
+            pixels = np.hstack([self.slide.read_unblended(x, y, grid.level, side, side) for x in lefts])
+        self._draw_thumbnail(pixels, row, columns)
         return [
-            self._finish(column * side_level0, row * side_level0, pixels[top : top + side, left : left + side])
-            for row, top in zip(rows, tops, strict=True)
-            for column, left in zip(columns, lefts, strict=True)
-            if not self.slide.tile_files or self.slide.tile_file_at(column * side_level0, row * side_level0) is not None
+            self._finish(x, y, pixels[:, i * side : (i + 1) * side])
+            for i, x in enumerate(lefts)
+            if not self.slide.tile_files or self.slide.tile_file_at(x, y) is not None
         ]
 
-    def _skip_block(self, colours: RGB, rows: range, columns: range) -> list[Tile]:
-        cell, side = self._cell_px, self.grid.side_level0_px
-        small = colours[rows.start : rows.stop, columns.start : columns.stop].repeat(cell, 0).repeat(cell, 1)
-        self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
+    def _skip_run(self, colours: RGB, row: int, columns: list[int]) -> list[Tile]:
+        side = self.grid.side_level0_px
+        self._thumbnail_of(row, columns)[:] = colours[row, columns].repeat(self._cell_px, 0)
         return [
             Tile(column * side, row * side, "background", None, b"", self._glass_survey(colours[row, column]))
-            for row, column in itertools.product(rows, columns)
+            for column in columns
         ]
 
     def _glass_survey(self, colour: RGB) -> TileSurvey | None:
         return survey_glass(colour, self.recipe.size_px, self.grid) if self._for_audit else None
 
     def _raw(self, pixels: RGB) -> RGB:
-        raw = _resized(pixels, self.recipe.size_px)
+        raw = resized(pixels, self.recipe.size_px)
         return MARKS[self._mark](raw, _seeded_by(raw)) if self._mark else raw
 
     def _finish(self, x: int, y: int, pixels: RGB) -> Tile:
@@ -141,8 +150,11 @@ class Cutter:
         """The stored image, and the stains that normalisation took from it."""
         if self.recipe.stain == "none":
             return codec.encode(raw, self.recipe.encoding), b""
-        own = self._slide_stains or macenko.fit(raw)
-        return codec.encode(macenko.restained(raw, own, self._target), self.recipe.encoding), own.packed()
+        if own := self._slide_stains:
+            pixels = macenko.restained(raw, own, self._target)
+        else:
+            own, pixels = macenko.fit_and_normalise(raw, self._target)
+        return codec.encode(pixels, self.recipe.encoding), own.packed()
 
     def _ink_edits(self, raw: RGB, ink: Mask) -> tuple[bytes, ...]:
         """Made here, since normalisation turns ink into a stain's colour and lets it shift the whole tile."""
@@ -158,21 +170,16 @@ class Cutter:
         if np.median(grey) < DARK_FIELD_GREY and np.mean(grey >= BRIGHT_GREY) < MIN_BRIGHT_SHARE:
             raise not_brightfield("is dark all over, as a fluorescence image is")
 
-    def _draw_thumbnail(self, pixels: RGB, rows: range, columns: range) -> None:
+    def _draw_thumbnail(self, pixels: RGB, row: int, columns: list[int]) -> None:
         cell = self._cell_px
         stride = max(1, self.grid.side_level_px // (cell * THUMBNAIL_SAMPLES))
         sparse = Image.fromarray(pixels[::stride, ::stride])
-        small = np.asarray(sparse.resize((len(columns) * cell, len(rows) * cell), Image.Resampling.BOX))
-        self.thumbnail[rows.start * cell : rows.stop * cell, columns.start * cell : columns.stop * cell] = small
+        small = sparse.resize((len(columns) * cell, cell), Image.Resampling.BOX)
+        self._thumbnail_of(row, columns)[:] = np.asarray(small)
 
-
-def _resized(pixels: RGB, size_px: int) -> RGB:
-    if len(pixels) == size_px:
-        return np.ascontiguousarray(pixels)
-    image = Image.fromarray(pixels)
-    factor, remainder = divmod(len(pixels), size_px)
-    # A whole factor is averaged by area, as scanners build their own pyramids.
-    return np.array(image.resize((size_px, size_px), Image.Resampling.LANCZOS) if remainder else image.reduce(factor))
+    def _thumbnail_of(self, row: int, columns: list[int]) -> RGB:
+        cell = self._cell_px
+        return self.thumbnail[row * cell : (row + 1) * cell, columns[0] * cell : (columns[-1] + 1) * cell]
 
 
 def _seeded_by(tile: RGB) -> np.random.Generator:

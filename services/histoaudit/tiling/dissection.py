@@ -40,7 +40,9 @@ def choose_regions(
 
     @functools.cache
     def is_tissue(column: int, row: int) -> bool:
-        pixels = slide.read(column * tile_side, row * tile_side, grid.level, grid.side_level_px, grid.side_level_px)
+        pixels = slide.read_unblended(
+            column * tile_side, row * tile_side, grid.level, grid.side_level_px, grid.side_level_px
+        )
         return filters.rejection(pixels) is None
 
     inside = shapely.intersection(tumour, shapely.box(0, 0, slide.width_px, slide.height_px))

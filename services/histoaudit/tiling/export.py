@@ -1,29 +1,23 @@
 """Tiles a slide straight into a Parquet file of the user's."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.errors import SlideError
 from histoaudit.core.files import atomic_write
 from histoaudit.core.packs import PACK_SCHEMA, PackRow, write_pack
 from histoaudit.core.places import Address
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe
 from histoaudit.core.results import KEPT
-from histoaudit.core.study_result import Predictor
 from histoaudit.imaging.resolution import pixel_size
-from histoaudit.imaging.slides import Slide, SlideHeader, open_slide
-from histoaudit.study.annotations import Origin, read_outlines
-from histoaudit.study.cohort import NO_PLACES
-from histoaudit.study.outlines import Boxes, Outlines, tile_boxes
-from histoaudit.study.scope import outlines_for
+from histoaudit.imaging.slides import Slide, open_slide
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import Grid, plan_grid
 from histoaudit.tiling.stain_reference import fit_reference
@@ -79,12 +73,6 @@ def opened_on_grid(path: Address, recipe: TileRecipe, slide_mpp: float | None) -
         yield slide, plan_grid(slide, pixel_size(slide, slide_mpp), recipe.size_px, recipe.mpp)
 
 
-def inside_outlines(slide: SlideHeader, grid: Grid, annotation: Path, predictor: Predictor) -> np.ndarray:
-    """For each row and column of the grid, whether the outlines that the model was audited in hold the whole tile."""
-    outlines = _outlines(slide, annotation, partial(outlines_for, predictor))
-    return outlines.holds(str(predictor.within), _boxes(grid)).reshape(grid.rows, grid.columns)
-
-
 @contextmanager
 def _opened(path: Address) -> Iterator[Slide]:
     try:
@@ -98,23 +86,6 @@ def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
     """One label for each row and column of the grid."""
     if annotation is None:
         return np.full((grid.rows, grid.columns), "", object)
-    return _outlines(slide, annotation).classes(_boxes(grid)).reshape(grid.rows, grid.columns)
+    from histoaudit.tiling.outlined import outline_labels  # slow to import
 
-
-def _outlines(
-    slide: SlideHeader, annotation: Path, read: Callable[[Path, Origin], Outlines] = read_outlines
-) -> Outlines:
-    if slide.tile_files:
-        raise InputError(f"{annotation}: {NO_PLACES}", "tiles_have_no_places")
-    outlines = read(annotation, lambda: slide.origin_px)
-    if outlines.miss(slide.width_px, slide.height_px):
-        raise InputError(
-            f"{annotation}: no outline lies on the slide. Check that they belong together.",
-            "outlines_miss_slide",
-        )
-    return outlines
-
-
-def _boxes(grid: Grid) -> Boxes:
-    y, x = np.indices((grid.rows, grid.columns)).reshape(2, -1) * grid.side_level0_px
-    return tile_boxes(x, y, grid.side_level0_px)
+    return outline_labels(slide, grid, annotation)

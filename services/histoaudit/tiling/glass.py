@@ -63,7 +63,7 @@ def _tile_means(slide: Slide, grid: Grid, level: int, pool: Executor, ahead: int
     def measure(piece: tuple[range, range]) -> None:
         rows, columns = piece
         x, y = columns.start * grid.side_level0_px, rows.start * grid.side_level0_px
-        pixels = slide.read(x, y, level, round(len(columns) * side), round(len(rows) * side))
+        pixels = slide.read_unblended(x, y, level, round(len(columns) * side), round(len(rows) * side))
         layers = pixels, ink_coloured(pixels) * np.uint8(255)
         reduced = [Image.fromarray(each).resize((len(columns), len(rows)), Image.Resampling.BOX) for each in layers]
         means[rows.start : rows.stop, columns.start : columns.stop] = np.dstack([np.asarray(each) for each in reduced])
@@ -86,4 +86,4 @@ def _least_likely(slide: Slide, grid: Grid, grey: NDArray[np.uint8], certain: Ma
 
 def _is_background(slide: Slide, grid: Grid, row: int, column: int) -> bool:
     x, y, side = column * grid.side_level0_px, row * grid.side_level0_px, grid.side_level_px
-    return filters.rejection(slide.read(x, y, grid.level, side, side)) == "background"
+    return filters.rejection(slide.read_unblended(x, y, grid.level, side, side)) == "background"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import grpc
 import pandas as pd
@@ -32,8 +33,8 @@ from histoaudit.tiling.survey import SlideSurvey, fingerprint
 from histoaudit.v1 import tiling_pb2 as pb
 from histoaudit.v1 import tiling_pb2_grpc as rpc
 
-TILING = Stage("tiling", version=3)
-STAIN_REFERENCE = Stage("stain_reference", version=1)
+TILING = Stage("tiling", version=4)
+STAIN_REFERENCE = Stage("stain_reference", version=2)
 TILE_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("variant", pa.string()))
 PROGRESS_EVERY_TILES = 64
 
@@ -48,26 +49,24 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
         rpc.add_TilingServiceServicer_to_server(self, server)
 
     def TileSlide(self, request: pb.TileSlideRequest, context: grpc.ServicerContext) -> Iterator[pb.TileSlideResponse]:
-        def work(store: Store, on_progress: OnProgress) -> Outcome:
-            if request.mark and request.mark not in MARKS:
-                raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value", "mark")
-            recipe = from_field(request, "recipe", TileRecipe)
-            copy = LocalCopy(self._allowed.find(request.slide.path, store.tenant), self._disk)
-            mpp = request.slide.mpp if request.slide.HasField("mpp") else None
+        return self.answer(context, request.tenant, pb.TileSlideResponse, partial(self.tile_slide, request))
 
-            def compute() -> Product:
-                with open_copy(copy) as slide:
-                    grid = plan_grid(slide, pixel_size(slide, mpp), recipe.size_px, recipe.mpp)
-                    return self._tile(
-                        store, digest, Cutter(slide, grid, recipe, request.mark, for_audit=True), on_progress
-                    )
+    def tile_slide(self, request: pb.TileSlideRequest, store: Store, on_progress: OnProgress) -> Outcome:
+        if request.mark and request.mark not in MARKS:
+            raise InputError(f"mark must be empty or one of {', '.join(MARKS)}.", "invalid_value", "mark")
+        recipe = from_field(request, "recipe", TileRecipe)
+        copy = LocalCopy(self._allowed.find(request.slide.path, store.tenant), self._disk)
+        mpp = request.slide.mpp if request.slide.HasField("mpp") else None
 
-            parameters = {"recipe": recipe.model_dump(mode="json"), "slide_mpp": mpp, "mark": request.mark}
-            with closing(copy):
-                digest = slide_digest(store, copy)
-                return TILING.run_once(store, {"slide": digest}, parameters, compute, slide=digest)
+        def compute() -> Product:
+            with open_copy(copy) as slide:
+                grid = plan_grid(slide, pixel_size(slide, mpp), recipe.size_px, recipe.mpp)
+                return self._tile(store, digest, Cutter(slide, grid, recipe, request.mark, for_audit=True), on_progress)
 
-        return self.answer(context, request.tenant, pb.TileSlideResponse, work)
+        parameters = {"recipe": recipe.model_dump(mode="json"), "slide_mpp": mpp, "mark": request.mark}
+        with closing(copy):
+            digest = slide_digest(store, copy)
+            return TILING.run_once(store, {"slide": digest}, parameters, compute, slide=digest)
 
     def FitStainReference(
         self, request: pb.FitStainReferenceRequest, context: grpc.ServicerContext
