@@ -69,9 +69,9 @@ def services(names, env, folder, port=0):
         yield {name: log.read_text().split(" on ")[1].split()[0] for name, (_, log) in started.items()}
 
 
-@pytest.fixture(scope="session")
-def minio_server(tmp_path_factory):
-    folder, address, secret = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}", secrets.token_hex(12)
+@contextmanager
+def running_minio(folder):
+    address, secret = f"127.0.0.1:{free_port()}", secrets.token_hex(12)
     env = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
     env |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": secret}
     command = [program("minio"), "server", folder / "data", "--address", address, "--quiet"]
@@ -80,10 +80,19 @@ def minio_server(tmp_path_factory):
         yield address, secret
 
 
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    with running_minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
 @pytest.fixture
 def s3_settings(minio_server):
-    """The settings of an empty bucket."""
-    address, secret = minio_server
+    return empty_bucket(*minio_server)
+
+
+def empty_bucket(address, secret):
+    """Its settings."""
     bucket = f"test-{secrets.token_hex(4)}"
     Minio(address, access_key="tester", secret_key=secret, secure=False, region="us-east-1").make_bucket(bucket)
     return {
