@@ -9,6 +9,9 @@ app = typer.Typer(help="Make the certificates for mutual TLS.", no_args_is_help=
 
 AuthorityFolder = Annotated[Path, typer.Option("--authority", metavar="DIR", help="The authority's folder.")]
 NewFolder = Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder, for HISTOAUDIT_TLS_DIR.")]
+Hosts = Annotated[
+    list[str] | None, typer.Option(help="A name or IP address that callers use, besides loopback. Repeatable.")
+]
 Days = Annotated[int, typer.Option(help="How long it is valid.")]
 
 
@@ -25,9 +28,7 @@ def authority(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new 
 def service(
     authority: AuthorityFolder,
     out: NewFolder,
-    host: Annotated[
-        list[str] | None, typer.Option(help="A name or IP address that callers use, besides loopback. Repeatable.")
-    ] = None,
+    host: Hosts = None,
     name: Annotated[str, typer.Option(help="Its name in logs.")] = "histoaudit",
     days: Days = 365,
 ) -> None:
@@ -35,6 +36,33 @@ def service(
     from histoaudit.core.authority import Authority
 
     _announce(out, Authority(authority).issue_service(out, host or [], name, days))
+
+
+@app.command()
+def secret(
+    name: Annotated[str, typer.Argument(help="A Kubernetes secret in the pod's namespace.")],
+    authority: AuthorityFolder,
+    host: Hosts = None,
+    days: Days = 365,
+    account: Annotated[
+        Path, typer.Option(metavar="DIR", help="The service account's token, ca.crt and namespace.")
+    ] = Path("/var/run/secrets/kubernetes.io/serviceaccount"),
+) -> None:
+    """In a pod: issue the deployment's own certificate into a secret, unless that has one."""
+    from tempfile import TemporaryDirectory
+
+    from histoaudit.core.authority import Authority
+    from histoaudit.core.kubernetes import Secret
+    from histoaudit.core.tls import CERTIFICATE_FILE
+
+    target = Secret(name, account)
+    if target.holds(CERTIFICATE_FILE):
+        print(f"The secret {name} has a certificate, which is kept.")
+        return
+    with TemporaryDirectory() as folder:
+        serial = Authority(authority).issue_service(Path(folder), host or [], days=days)
+        target.add({file.name: file.read_bytes() for file in Path(folder).iterdir()})
+    _announce(f"the secret {name}", serial)
 
 
 @app.command()
@@ -52,5 +80,5 @@ def caller(
     _announce(out, Authority(authority).issue_caller(out, name, role, tenant, days))
 
 
-def _announce(out: Path, serial: str) -> None:
+def _announce(out: Path | str, serial: str) -> None:
     print(f"Wrote {out}. To revoke it, add its serial number to HISTOAUDIT_REVOKED_CERTIFICATES: {serial}")

@@ -37,9 +37,13 @@ class Authority:
         self._pem, key_pem = (folder / AUTHORITY_FILE).read_bytes(), (folder / AUTHORITY_KEY_FILE).read_bytes()
         require_usable(self._pem, key_pem, self._pem, folder)
         key = load_pem_private_key(key_pem, None)
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
+        certificate = x509.load_pem_x509_certificate(self._pem)
+        # Programs derive this from the key in different ways, and a verifier wants the authority's own.
+        key_ids = [each.value for each in certificate.extensions if isinstance(each.value, x509.SubjectKeyIdentifier)]
+        if not (isinstance(key, ec.EllipticCurvePrivateKey) and key_ids):
             raise InputError(f"{folder}: was not made by 'histoaudit certificates authority'. Make one.", "bad_tls")
-        self._certificate, self._key = x509.load_pem_x509_certificate(self._pem), key
+        self._certificate, self._key = certificate, key
+        self._key_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(key_ids[0])
 
     @classmethod
     def create(cls, folder: Path) -> "Authority":
@@ -72,7 +76,7 @@ class Authority:
         draft = (
             _draft(subject_of(holder), key, days, signs=False)
             .issuer_name(self._certificate.subject)
-            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
+            .add_extension(self._key_id, critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         )
         if hosts:
