@@ -12,7 +12,7 @@ from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 from histoaudit.v1.gateway_pb2 import ResultFile
 
-SIGN_OF_LIFE_EVERY_S = 10
+SIGNS_OF_LIFE = 9  # that must all be missed before a worker counts as lost
 
 
 class Job(Monitor):
@@ -49,7 +49,7 @@ class Job(Monitor):
             progress = Progress(step=self._step, share=round(min(self._done / self._parts, 1), 3), at=now())
         told = self._told
         is_news = told is None or (told.step, told.share) != (progress.step, progress.share)
-        if is_news or (told and (progress.at - told.at).total_seconds() > SIGN_OF_LIFE_EVERY_S):
+        if is_news or (told and (progress.at - told.at).total_seconds() > self.settings.worker_lost_s / SIGNS_OF_LIFE):
             self.operation.store.put_json(progress, self.operation.key("progress"))
             self._told = progress
 

@@ -17,21 +17,23 @@ from prefect.flow_engine import run_flow
 
 from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
-from histoaudit.core.errors import HistoauditError, InputError
+from histoaudit.core.errors import HistoauditError, InputError, UnavailableError
 from histoaudit.core.flow_runs import TAKEN, WAITING, FlowRun, FlowRuns
 from histoaudit.core.logs import log_event, log_fault
-from histoaudit.core.operations import Method, StoredOperation, now
+from histoaudit.core.operations import Method, StoredOperation
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.settings import Settings
 from histoaudit.worker.archived_studies import operation_for
-from histoaudit.worker.job import CURRENT_JOB, Job
+from histoaudit.worker.job import CURRENT_JOB, SIGNS_OF_LIFE, Job
 from histoaudit.worker.operation_flows import flow_of, register_deployments
+from histoaudit.worker.silences import Silences
 
 POLL_EVERY_S = 0.5
 SUPERVISE_EVERY_S = 1
-LOST_AFTER_S = 90  # without a sign of life
 MAX_ATTEMPTS = 3
 STOP_WITHIN_S = 5
+TAKEN_OVER = "TAKEN_OVER"  # in place of a state: the run is another's, so this job leaves it alone
+STATE_OF_ENDING = {"SUCCEEDED": "COMPLETED", "FAILED": "FAILED", "CANCELLED": "CANCELLED"}
 
 
 class Runner(Servicer):
@@ -40,9 +42,11 @@ class Runner(Servicer):
     def __init__(self, settings: Settings, client: Client, is_alone: bool) -> None:
         """`is_alone`: there is no other worker, so a run that this one does not have is lost."""
         super().__init__(settings)
-        self._client, self._lost_after_s, self._flow_runs = client, 0 if is_alone else LOST_AFTER_S, FlowRuns()
+        self._client, self._flow_runs = client, FlowRuns()
+        self._silences = Silences(0 if is_alone else settings.worker_lost_s)
         self._deployments: dict[str, Method] = {}
         self._jobs: dict[str, tuple[Job, threading.Thread]] = {}  # by flow run
+        self._attempts: dict[str, int] = {}  # which attempt at its run each job is
         # A study takes hours, so it must not keep slides or short audits waiting.
         self._places: dict[tuple[Method, ...], int] = {
             ("ScoreSlide",): settings.slides_at_once,
@@ -92,7 +96,8 @@ class Runner(Servicer):
                 for job, _ in self._jobs.values():
                     job.tell_progress()
             with _logged():
-                if time.monotonic() - supervised_at > SUPERVISE_EVERY_S * (1 if self._jobs else 10):
+                idle_s = self.settings.worker_lost_s / SIGNS_OF_LIFE
+                if time.monotonic() - supervised_at > (SUPERVISE_EVERY_S if self._jobs else idle_s):
                     supervised_at = time.monotonic()
                     self._supervise()
             with _logged():
@@ -115,12 +120,18 @@ class Runner(Servicer):
         operation = self._operation_of(run)
         if operation and run.study:  # Prefect's "Retry" runs it again, as the archive now has it
             operation.store.delete(operation.key("ending"))
-        if not (operation and (started := operation.started())) or operation.ending():
+        if not (operation and (started := operation.started())):
             self._flow_runs.propose(run.id, "CANCELLED", force=True)
             return
+        if ending := operation.ending():  # cancelled, or its worker died before it told Prefect
+            self._flow_runs.propose(run.id, STATE_OF_ENDING[ending.state], force=True)
+            return
+        if run.id in self._jobs:  # another worker gave this one up for lost
+            self._jobs[run.id][0].stop(TAKEN_OVER)
         job = Job(self.settings, self.store_of(run.tenant), self._client, operation, started)
         thread = threading.Thread(target=self._run, args=(run, job), name="histoaudit-flow", daemon=True)
         thread.start()
+        self._attempts = {each: self._attempts[each] for each in self._jobs} | {run.id: run.attempts + 1}
         self._jobs = self._jobs | {run.id: (job, thread)}
         job.tell_progress()
 
@@ -135,7 +146,7 @@ class Runner(Servicer):
             except Abort:  # by the flow, which was told to stop, or by Prefect, where it is being cancelled
                 job.stop("CANCELLED")
         with Call(job.call.request_id).active(), _logged():  # the job's own call has ended
-            if job.stopped_as == "CANCELLED" or (job.stopped_as and not operation.ending()):
+            if job.stopped_as == "CANCELLED" or (job.stopped_as == "SCHEDULED" and not operation.ending()):
                 self._release(run, operation, job.stopped_as)
             state = ending.state if (ending := operation.ending()) else "LEFT"
             facts = {"tenant": run.tenant, "operation": operation.id, "method": job.started.method}
@@ -145,15 +156,25 @@ class Runner(Servicer):
 
     def _supervise(self) -> None:
         """Stops what was cancelled, and takes back what a dead worker left."""
-        for run in self._flow_runs.oldest(self._deployments, TAKEN):
-            if run.id in self._jobs:
-                if run.state == "CANCELLING":
-                    self._jobs[run.id][0].stop("CANCELLED")
-            elif operation := self._operation_of(run):
-                heard = max(run.since, progress.at) if (progress := operation.progress()) else run.since
-                if (now() - heard).total_seconds() >= self._lost_after_s:
-                    again = "SCHEDULED" if run.attempts < MAX_ATTEMPTS else "CRASHED"
-                    self._release(run, operation, "CANCELLED" if run.state == "CANCELLING" else again)
+        try:
+            runs = self._flow_runs.oldest(self._deployments, TAKEN)
+            for run in runs:
+                self._stop_if_unwanted(run)
+            others = {run.id: (run, each) for run in runs if run.id not in self._jobs and (each := self._operation_of(run))}
+            signs = {run.id: (run.since, progress.at if (progress := each.progress()) else None) for run, each in others.values()}
+        except UnavailableError:
+            self._silences.start_over()
+            raise
+        for run, operation in (others[each] for each in self._silences.lost_among(signs)):
+            log_event("worker_lost", logging.WARNING, operation=operation.id, attempts=run.attempts)
+            again = "SCHEDULED" if run.attempts < MAX_ATTEMPTS or operation.ending() else "CRASHED"
+            self._release(run, operation, "CANCELLED" if run.state == "CANCELLING" else again)
+
+    def _stop_if_unwanted(self, run: FlowRun) -> None:
+        if run.id in self._jobs and run.attempts > self._attempts[run.id]:
+            self._jobs[run.id][0].stop(TAKEN_OVER)
+        elif run.id in self._jobs and run.state == "CANCELLING":
+            self._jobs[run.id][0].stop("CANCELLED")
 
     def _release(self, run: FlowRun, operation: StoredOperation, state: str) -> None:
         if state == "CANCELLED":

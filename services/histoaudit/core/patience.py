@@ -1,6 +1,7 @@
 """Waiting for what is away or busy."""
 
 import functools
+import math
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -22,17 +23,27 @@ def pauses_s() -> Iterator[float]:
         longest_s = min(2 * longest_s, LONGEST_PAUSE_S)
 
 
+class Patience:
+    """As much as the current call has, from the first failure on."""
+
+    def __init__(self) -> None:
+        self._call, self._pauses, self._give_up_at = current_call(), pauses_s(), math.inf
+
+    def pause_or_raise(self, error: UnavailableError) -> None:
+        self._give_up_at = min(self._give_up_at, time.monotonic() + self._call.patience_s)
+        if time.monotonic() >= self._give_up_at:
+            raise error
+        self._call.sleep(next(self._pauses))
+
+
 def patiently(attempt: Callable[[], Result]) -> Result:
-    """Repeats `attempt` while what it needs is away, for as long as the current call's patience lasts."""
-    call, pauses = current_call(), pauses_s()
-    give_up_at = time.monotonic() + call.patience_s
+    """Repeats `attempt` while what it needs is away."""
+    patience = Patience()
     while True:
         try:
             return attempt()
-        except UnavailableError:
-            if time.monotonic() >= give_up_at or call.ending():
-                raise
-        call.sleep(next(pauses))
+        except UnavailableError as error:
+            patience.pause_or_raise(error)
 
 
 class PatientBlobs:

@@ -10,6 +10,7 @@ from minio.datatypes import Object
 from minio.error import S3Error
 
 from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.patience import Patience, patiently
 from histoaudit.core.places import S3_SCHEME, Entry
 from histoaudit.core.remote_place import RemotePlace
 from histoaudit.core.s3 import s3_client, s3_errors
@@ -30,9 +31,12 @@ class S3Place(RemotePlace):
         self._client = s3_client(self._root, settings)
 
     def entry(self, address: str) -> Entry:
-        try:
+        def look() -> Entry:
             with self._errors():
                 return self._entry(self._client.stat_object(self._bucket, self._key(address)))
+
+        try:
+            return patiently(look)
         except FileNotFoundError:
             if self.listing(address, 1):
                 return Entry(address, is_folder=True)
@@ -40,11 +44,29 @@ class S3Place(RemotePlace):
 
     def listing(self, folder: str, most: int) -> list[Entry]:
         prefix = "" if folder == self._root else self._key(folder) + "/"
-        with self._errors():
-            found = (each for each in self._client.list_objects(self._bucket, prefix) if each.object_name != prefix)
-            return [self._entry(each) for each in itertools.islice(found, most)]
+
+        def look() -> list[Entry]:
+            with self._errors():
+                found = (each for each in self._client.list_objects(self._bucket, prefix) if each.object_name != prefix)
+                return [self._entry(each) for each in itertools.islice(found, most)]
+
+        return patiently(look)
 
     def chunks(self, file: Entry, offset: int = 0, length: int = 0) -> Iterator[bytes]:
+        """Goes on where it was if the server comes back."""
+        patience, read_bytes = Patience(), 0
+        while not (read_bytes and read_bytes == (length or file.size_bytes - offset)):
+            try:
+                for chunk in self._stream(file, offset + read_bytes, length and length - read_bytes):
+                    read_bytes += len(chunk)
+                    yield chunk
+                return
+            except UnavailableError as error:
+                if error.reason == "slide_changed":
+                    raise
+                patience.pause_or_raise(error)
+
+    def _stream(self, file: Entry, offset: int, length: int) -> Iterator[bytes]:
         with self._errors():
             same_version = {"If-Match": f'"{file.version}"'}
             response = self._client.get_object(self._bucket, self._key(file.address), offset, length, {**same_version})

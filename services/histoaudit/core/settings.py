@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     queued_calls: int = Field(32, ge=0, le=1024)
     checkpoint_s: float = Field(120, ge=0)  # of training between two checkpoints
     patience_s: float = Field(900, ge=0, le=7 * 86_400)  # for a service or store that is away
+    worker_lost_s: float = Field(90, ge=5)  # of silence, after which another worker takes its work
     tls_dir: Path | None = None
     revoked_certificates: Annotated[tuple[str, ...], NoDecode] = ()  # serial numbers, in hexadecimal
     health_listen: str | None = None
