@@ -8,6 +8,7 @@ from typing import Any
 import httpx
 from prefect import settings as prefect_settings
 from prefect.client.orchestration import get_client
+from prefect.events.clients import NullEventsClient
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
@@ -20,7 +21,7 @@ from histoaudit.flows.session import Session
 
 
 def launch(session: Session, plan_key: str, server: PrivateServer | None) -> RunRecord:
-    with _without_console_logs(), connected(server), session.active():
+    with without_console_logs(), connected(server), session.active():
         try:
             record_key = audit_flow(plan_key)
         except StoredFailure as failure:
@@ -30,6 +31,7 @@ def launch(session: Session, plan_key: str, server: PrivateServer | None) -> Run
 
 @contextmanager
 def connected(server: PrivateServer | None) -> Iterator[None]:
+    """A temporary server is sent no logs and no events of tasks, since its database goes with it."""
     updates: dict[Any, Any] = {}
     if server:
         server.wait_until_ready()
@@ -38,7 +40,9 @@ def connected(server: PrivateServer | None) -> Iterator[None]:
             prefect_settings.PREFECT_API_URL: server.api_url,
             prefect_settings.PREFECT_API_AUTH_STRING: server.auth_string,
             prefect_settings.PREFECT_API_KEY: None,
+            prefect_settings.PREFECT_LOGGING_TO_API_ENABLED: False,
         }
+        EventsWorker.set_client_override(NullEventsClient)
     with prefect_settings.temporary_settings(updates):
         if not server:
             _require_server()
@@ -48,6 +52,7 @@ def connected(server: PrivateServer | None) -> Iterator[None]:
             # These send in the background, and would go on calling a server that is gone.
             EventsWorker.drain_all()
             APILogWorker.drain_all()
+            EventsWorker.set_client_override(None)
 
 
 def _require_server() -> None:
@@ -63,7 +68,7 @@ def _require_server() -> None:
 
 
 @contextmanager
-def _without_console_logs() -> Iterator[None]:
+def without_console_logs() -> Iterator[None]:
     """Prefect would print a line for every task. Its server still gets them."""
     consoles = {
         handler for logger in (logging.root, logging.getLogger("prefect.flow_runs")) for handler in logger.handlers

@@ -4,20 +4,27 @@ Prefect's own temporary server has no password, outlives a killed parent, and st
 This one starts while the rest of the program is still importing.
 """
 
+import asyncio
+import gc
 import os
 import secrets
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from histoaudit.core.errors import UnavailableError
+from platformdirs import user_cache_path
+
+from histoaudit.core.errors import HistoauditError, UnavailableError
+from histoaudit.core.files import write_atomically
 
 START_TIMEOUT_S = 180
 
@@ -45,24 +52,28 @@ class PrivateServer:
 def temporary_server() -> Iterator[PrivateServer]:
     with (
         tempfile.TemporaryDirectory(prefix="histoaudit-prefect-", ignore_cleanup_errors=True) as home,
-        private_server(Path(home)) as server,
+        private_server(Path(home), is_lasting=False) as server,
     ):
         yield server
 
 
 @contextmanager
-def private_server(home: Path) -> Iterator[PrivateServer]:
-    """Its database stays in `home`. Its port and password are new each time."""
+def private_server(home: Path, is_lasting: bool = True) -> Iterator[PrivateServer]:
+    """Its database stays in `home`. Its port and password are new each time.
+
+    One that is not lasting runs none of Prefect's background services, which keep a history that nobody would read.
+    """
     auth_string, log = f"histoaudit:{secrets.token_urlsafe()}", home / "server.log"
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | {
         "PREFECT_HOME": str(home),
         "PREFECT_SERVER_API_AUTH_STRING": auth_string,
+        "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # _prepare_database does
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     }
     with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as output:
         port = listener.getsockname()[1]
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(listener.fileno())],
+            [sys.executable, "-m", __name__, str(listener.fileno()), "on" if is_lasting else "off"],
             pass_fds=[listener.fileno()],
             stdin=subprocess.PIPE,
             stdout=output,
@@ -95,15 +106,39 @@ def end_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _serve(listener_fd: int) -> None:
+def _prepare_database(database: Path) -> None:
+    """Prefect makes even an empty one by replaying all its migrations, which is most of its start. So one is kept."""
+    from prefect import __version__
+    from prefect.server.database import provide_database_interface
+
+    empty, is_new = user_cache_path("histoaudit") / f"prefect-{__version__}.db", not database.exists()
+    if is_new:
+        with suppress(OSError, sqlite3.Error), closing(sqlite3.connect(":memory:")) as kept:
+            kept.deserialize(data := empty.read_bytes() or b"empty")
+            if kept.execute("PRAGMA integrity_check").fetchone() == ("ok",):
+                write_atomically(database, data)
+                return
+    asyncio.run(provide_database_interface().create_db())
+    if is_new:
+        with suppress(HistoauditError, sqlite3.Error), closing(sqlite3.connect(database)) as made:
+            made.execute("VACUUM INTO ?", [str(copy := database.with_suffix(".empty"))])
+            write_atomically(empty, copy.read_bytes())
+            copy.unlink()
+
+
+def _serve(listener_fd: int, services: Any) -> None:
     end_with_parent()
+    gc.disable()  # all that is imported stays
 
     import uvicorn
     from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    _prepare_database(Path(os.environ["PREFECT_HOME"], "prefect.db"))
+    config = uvicorn.Config(create_app(ephemeral=True), log_level="error", lifespan=services)
+    gc.freeze()
+    gc.enable()
     uvicorn.Server(config).run([socket.socket(fileno=listener_fd)])
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2])
