@@ -131,6 +131,7 @@ class Runner(Servicer):
         job = Job(self.settings, self.store_of(run.tenant), self._client, operation, started)
         thread = threading.Thread(target=self._run, args=(run, job), name="histoaudit-flow", daemon=True)
         thread.start()
+        log_event("operation_taken", operation=operation.id, attempt=run.attempts + 1)
         self._attempts = {each: self._attempts[each] for each in self._jobs} | {run.id: run.attempts + 1}
         self._jobs = self._jobs | {run.id: (job, thread)}
         job.tell_progress()
@@ -160,8 +161,13 @@ class Runner(Servicer):
             runs = self._flow_runs.oldest(self._deployments, TAKEN)
             for run in runs:
                 self._stop_if_unwanted(run)
-            others = {run.id: (run, each) for run in runs if run.id not in self._jobs and (each := self._operation_of(run))}
-            signs = {run.id: (run.since, progress.at if (progress := each.progress()) else None) for run, each in others.values()}
+            others = {
+                run.id: (run, each) for run in runs if run.id not in self._jobs and (each := self._operation_of(run))
+            }
+            signs = {
+                run.id: (run.since, progress.at if (progress := each.progress()) else None)
+                for run, each in others.values()
+            }
         except UnavailableError:
             self._silences.start_over()
             raise
