@@ -5,6 +5,8 @@ TOOLS := .tools/bin/helm
 TOOL_PACKAGES := minio-server buf grpcurl docker-compose kubernetes-helm kubernetes-server kubernetes-client etcd postgresql
 EXPORTED_PROTOS ?= out/protos
 LOAD_SECONDS ?= 300
+CHAOS_RUNS ?= 10
+CHAOS_SEED ?= 1
 PEERS := .venv/peers
 SEGMENTER := out/consep.safetensors
 SITE_PACKAGES = $$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')
@@ -20,7 +22,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-limits bench-gateway calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -107,6 +109,9 @@ bench-limits: install
 
 bench-gateway: install
 	$(BIN)/python -m benchmarks.gateway_load --seconds $(LOAD_SECONDS)
+
+chaos: install tools
+	$(BIN)/python -m benchmarks.chaos --runs $(CHAOS_RUNS) --seed $(CHAOS_SEED)
 
 calibrate: calibrate-scores calibrate-bags calibrate-pixels
 

@@ -69,13 +69,16 @@ def services(names, env, folder, port=0):
         yield {name: log.read_text().split(" on ")[1].split()[0] for name, (_, log) in started.items()}
 
 
+def minio_environment(secret):
+    quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+    return quiet | {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": secret}
+
+
 @contextmanager
 def running_minio(folder):
     address, secret = f"127.0.0.1:{free_port()}", secrets.token_hex(12)
-    env = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
-    env |= {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": secret}
     command = [program("minio"), "server", folder / "data", "--address", address, "--quiet"]
-    with running(command, env, folder / "log") as process:
+    with running(command, minio_environment(secret), folder / "log") as process:
         wait_for(lambda: answers(f"http://{address}/minio/health/cluster"), process, folder / "log")
         yield address, secret
 
