@@ -1,0 +1,227 @@
+"""How a run grows with its slides, and with its replicas."""
+
+import itertools
+import json
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks.speed.harness import (
+    CORES,
+    HISTOAUDIT,
+    THREAD_VARIABLES,
+    Contender,
+    Row,
+    Turn,
+    compare,
+    measure,
+    peak_bytes,
+    script,
+    whole_process,
+)
+
+SHARE = float(os.environ.get("BENCH_SCALE", "1"))  # of the sizes below, for a quick check
+TINY_SLIDES = round(5000 * SHARE)
+ORCHESTRATION_LIMIT_S = 0.05  # for each slide
+REPLICA_SLIDES, REPLICA_SLIDE_TILES = 8, round(150 * SHARE)
+STUDY_PATIENTS = 24  # and ten times as many
+TILE_PX = 64
+
+
+def rows(scratch: Path) -> Iterator[Row]:
+    yield from _orchestration(scratch / "tiny")
+    yield _replicas(scratch / "replicas")
+    yield _ten_times_the_slides(scratch / "studies")
+
+
+def _orchestration(folder: Path) -> Iterator[Row]:
+    """A rerun finds every slide tiled, so all its time is orchestration: Prefect, gRPC, hashing and the store."""
+    first, again = {}, {}
+    for count in (TINY_SLIDES // 10, TINY_SLIDES):
+        study = _tiny_study(folder / str(count), count)
+        run = whole_process(
+            lambda out, study=study: script(flow_over_slides, study, out / "facts"),
+            lambda out: json.loads((out / "facts").read_text()),
+        )
+        first[count] = measure(run, turns=1)
+        assert first[count].output["tiles"] == count, first[count].output
+        again[count] = first[count].output["again_s"] / count
+    few, many = first.values()
+    yield Row(
+        "Orchestration of one slide",
+        f"A flow over {TINY_SLIDES:,} slides of one tile, rerun",
+        len(CORES),
+        Turn(again[TINY_SLIDES], 0),
+        "The limit",
+        Turn(ORCHESTRATION_LIMIT_S, 0),
+        ORCHESTRATION_LIMIT_S / again[TINY_SLIDES],
+        1,
+        f"The first run, with tiling: {1000 * many.output['first_s'] / TINY_SLIDES:.0f} ms a slide. The flow's "
+        f"process peaks at {many.output['peak_mb']} MB, and at {few.output['peak_mb']} MB for a tenth of the slides",
+    )
+
+
+def _tiny_study(folder: Path, count: int) -> Path:
+    """Each slide has its own bytes, so that none is found in the store."""
+    import numpy as np
+
+    from histoaudit.phantom.files import write_svs
+    from histoaudit.phantom.slide import make_slide
+    from histoaudit.phantom.tissue import MPP, Staining
+
+    rng = np.random.default_rng(0)
+    pixels = make_slide("solid", Staining.of_a_site(rng), rng).pixels[96 : 96 + TILE_PX, 160 : 160 + TILE_PX]
+    folder.mkdir(parents=True)
+    write_svs(folder / "0.svs", pixels, MPP, levels=1)
+    data = (folder / "0.svs").read_bytes()
+    for number in range(count):
+        (folder / f"{number}.svs").write_bytes(data.replace(b"SYNTHETIC", b"S%08d" % number))
+    lines = (f"{number}.svs,patient-{number},{'ab'[number % 2]}\n" for number in range(count))
+    (folder / "slides.csv").write_text("slide,patient,kind\n" + "".join(lines))
+    (study := folder / "study.yaml").write_text(
+        f"slides: slides.csv\ntiles: {{size_px: {TILE_PX}, mpp: {MPP}}}\n"
+        "tasks: {kind: {label: {from: slides, column: kind, positive: a}}}\n"
+    )
+    return study
+
+
+def flow_over_slides(study_file: str, facts_file: str) -> None:
+    """The part of the audit's flow that is done slide by slide, from the study's table to a task's tiles. Twice."""
+    from histoaudit.flows.prefect_server import temporary_server
+
+    with temporary_server() as server:
+        from prefect import flow
+
+        from histoaudit.api.services import private_socket, serve
+        from histoaudit.core.client import Client
+        from histoaudit.core.settings import Settings
+        from histoaudit.core.store import Store
+        from histoaudit.flows.dataset import build_dataset
+        from histoaudit.flows.launch import connected, without_console_logs
+        from histoaudit.flows.session import Session
+        from histoaudit.flows.tiling_step import tile_cohort
+        from histoaudit.study.loading import load_study
+
+        study, folder = load_study(Path(study_file)), Path(study_file).parent
+        settings, facts = Settings(store=str(folder / "store"), slide_roots=(str(folder),)), {}
+
+        @flow(name="slides", persist_result=False)
+        def over_slides() -> None:
+            cohort = tile_cohort(study, study.spec.tiles)
+            assert len(cohort.survey) == len(study.slides)
+            facts["tiles"] = len(build_dataset(study, cohort, "kind").tiles)
+
+        with private_socket() as socket, serve(["tiling"], socket, settings), Client({"tiling": socket}) as client:
+            session = Session(Store.open(settings), client, parallel_calls=settings.parallel_calls)
+            with without_console_logs(), connected(server), session.active():
+                for name in ("first_s", "again_s"):
+                    started = time.perf_counter()
+                    over_slides()
+                    facts[name] = time.perf_counter() - started
+    facts["peak_mb"] = round(peak_bytes(os.getpid()) / 1e6)
+    Path(facts_file).write_text(json.dumps(facts))
+
+
+def _replicas(folder: Path) -> Row:
+    from benchmarks.speed.slides import slide
+
+    slides = [slide("jpeg", REPLICA_SLIDE_TILES, held_aside=True, seed=seed) for seed in range(REPLICA_SLIDES + 1)]
+
+    def same_tiles(two: list[str], one: list[str]) -> str:
+        assert two == one
+        return "The same packs, byte for byte"
+
+    return compare(
+        "Tiling on two replicas",
+        f"{REPLICA_SLIDES} slides of {REPLICA_SLIDE_TILES} tiles; a core for each replica",
+        _tiling_replicas(folder, slides, 2),
+        "One replica",
+        _tiling_replicas(folder, slides, 1),
+        same_tiles,
+        1.7,
+        threads=2,
+        turns=2,
+    )
+
+
+def _tiling_replicas(folder: Path, slides: list[Path], count: int) -> Contender:
+    """Through the flow's own fan-out, whose process shares the cores. The first slide only warms the replicas."""
+    from prefect import flow
+
+    from histoaudit.core.client import Client
+    from histoaudit.core.settings import Settings
+    from histoaudit.core.store import Store
+    from histoaudit.flows.calls import fan_out
+    from histoaudit.flows.launch import connected, without_console_logs
+    from histoaudit.flows.prefect_server import temporary_server
+    from histoaudit.flows.session import Session
+    from histoaudit.v1.tiling_pb2 import TileSlideRequest
+
+    @contextmanager
+    def contender() -> Iterator[Callable[[], Turn]]:
+        requests = [TileSlideRequest(slide={"path": str(each)}) for each in slides]
+        tenants = (f"of-{count}-{number}" for number in itertools.count())
+        with ExitStack() as stack:
+            server = stack.enter_context(temporary_server())
+            addresses = [stack.enter_context(_replica(folder, slides[0].parent, core)) for core in CORES[:count]]
+            for address in addresses:
+                with Client({"tiling": address}) as one:
+                    one.call(TileSlideRequest(tenant=next(tenants), slide=requests[0].slide))
+            client = stack.enter_context(Client({"tiling": ",".join(addresses)}))
+
+            @flow(name="replicas", persist_result=False)
+            def tile_all() -> Turn:
+                started = time.perf_counter()
+                packs = [each.manifest.objects["tiles"] for each in fan_out("Tiling slides", requests[1:])]
+                return Turn(time.perf_counter() - started, 0, [key.partition("/")[2] for key in packs])
+
+            def turn() -> Turn:
+                store = Store.open(Settings(store=str(folder), tenant=next(tenants)))
+                with without_console_logs(), connected(server), Session(store, client).active():
+                    return tile_all()
+
+            yield turn
+
+    return contender
+
+
+@contextmanager
+def _replica(store: Path, slides: Path, core: int) -> Iterator[str]:
+    command = ["taskset", "--cpu-list", str(core), *HISTOAUDIT, "serve", "tiling", "--listen", "127.0.0.1:0"]
+    own = {
+        "HISTOAUDIT_STORE": str(store),
+        "HISTOAUDIT_SLIDE_ROOTS": str(slides),
+        **dict.fromkeys(THREAD_VARIABLES, "1"),
+    }
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | own) as process:
+        try:
+            assert process.stdout
+            yield process.stdout.readline().decode().split(" on ")[1].split()[0]
+        finally:
+            process.terminate()
+
+
+def _ten_times_the_slides(folder: Path) -> Row:
+    from benchmarks.chaos.study import write_study
+
+    def run(patients: int) -> Turn:
+        study = write_study(folder / str(patients), patients)
+        return measure(whole_process(lambda out: [*HISTOAUDIT, "run", study, "--out", out]), turns=1)
+
+    few, many = run(STUDY_PATIENTS), run(max(round(10 * STUDY_PATIENTS * SHARE), STUDY_PATIENTS))
+    memory = many.peak_bytes / few.peak_bytes
+    return Row(
+        "Ten times the slides",
+        f"`histoaudit run` on {10 * STUDY_PATIENTS} phantom slides",
+        len(CORES),
+        many,
+        f"{STUDY_PATIENTS} slides",
+        few,
+        few.seconds / many.seconds,
+        1 / 11,
+        f"{many.seconds / few.seconds:.1f} times the time, and {memory:.2f} times the memory "
+        f"(at most 1.5{', **missed**' * (memory > 1.5)})",
+    )
