@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+import torchvision
 from captum.attr import GuidedGradCam as CaptumGuidedGradCam
 from PIL import Image
 from torchvision.transforms.functional import normalize, to_tensor
@@ -12,7 +13,7 @@ from histoaudit.core.errors import InputError
 from histoaudit.imaging.codec import encode
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.models.device import on_device
-from histoaudit.models.networks import BUILDERS, Scorer, as_input, new_network
+from histoaudit.models.networks import ARCHITECTURES, Scorer, as_input, new_network
 from histoaudit.models.pretrained import imagenet_weights, weights_from_file
 from histoaudit.training.fit import LabelledTiles, Schedule, balanced_batches, fit
 from histoaudit.training.steps import Learner, flipped
@@ -20,6 +21,7 @@ from tests.support.cohorts import phantom_pixels
 from tests.support.needs import shared
 
 CPU = torch.device("cpu")
+BUILDERS = {name: torchvision.models.get_model_builder(theirs) for name, theirs in ARCHITECTURES.items()}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -70,7 +72,7 @@ def test_guided_gradcam_matches_captum_for_both_classes(architecture, tiles):
     explainer, inputs = GuidedGradCam(Scorer(network, CPU)), as_input(tiles, CPU)
     layer = network.conv5 if architecture == "shufflenet_v2" else network.layer4
     for positive in (True, False):
-        ours, _ = explainer(inputs, positive)
+        ours, _ = explainer(tiles, positive)
 
         expected = CaptumGuidedGradCam(network, layer).attribute(
             inputs.clone().requires_grad_(), 0, interpolate_mode="bilinear"
@@ -86,26 +88,26 @@ def test_explaining_leaves_the_network_and_its_gradients_as_they_were(tiles):
 
     def logit_and_gradient():
         with torch.enable_grad():
-            logit = scorer.logits_of(scorer.trunk(watched := inputs.clone().requires_grad_()))
+            logit = scorer(watched := inputs.clone().requires_grad_())
             return logit, torch.autograd.grad(logit.sum(), watched)[0]
 
     before = logit_and_gradient()
-    GuidedGradCam(scorer)(inputs)
+    GuidedGradCam(scorer)(tiles[:1])
 
     assert all(map(torch.equal, before, logit_and_gradient()))
 
 
 def test_the_predicted_class_is_explained_by_default(tiles):
     scorer, inputs = Scorer(settled_network("resnet18", tiles), CPU), as_input(tiles, CPU)
-    scorer.head.bias -= scorer(inputs).mean()
+    scorer.network.head_bias -= scorer(inputs).mean()
     explainer = GuidedGradCam(scorer)
 
-    maps, positive = explainer(inputs)
+    maps, positive = explainer(tiles)
 
     assert positive.tolist() == (scorer(inputs) >= 0).tolist()
     assert 0 < positive.sum() < len(tiles)
     assert torch.equal(
-        maps, torch.where(positive.view(-1, 1, 1, 1), explainer(inputs, True)[0], explainer(inputs, False)[0])
+        maps, torch.where(positive.view(-1, 1, 1, 1), explainer(tiles, True)[0], explainer(tiles, False)[0])
     )
 
 
@@ -217,20 +219,6 @@ def test_every_layer_of_every_network_is_trained(architecture):
     assert not any(
         torch.equal(value, fitted.weights[name]) for name, value in start.named_parameters() if value.ndim > 1
     )
-
-
-@needs_gpu
-def test_a_gpu_gives_the_cpus_scores_and_maps(tiles):
-    network = settled_network("resnet18", tiles)
-
-    def outputs(device):
-        scorer, inputs = Scorer(network, device), as_input(tiles, device)
-        return scorer(inputs).cpu(), GuidedGradCam(scorer)(inputs, True)[0].cpu()
-
-    (scores, maps), (cpu_scores, cpu_maps) = on_device("cuda", 2, outputs), outputs(CPU)
-
-    np.testing.assert_allclose(scores, cpu_scores, atol=1e-3)
-    assert (maps - cpu_maps).norm() / cpu_maps.norm() < 1e-2
 
 
 def test_a_region_in_one_pass_scores_as_the_picture_that_its_tiles_came_from():

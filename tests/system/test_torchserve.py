@@ -128,7 +128,7 @@ class TestWhileItRuns:
     def test_the_service_and_predict_give_the_scores_of_this_process(self, folder, service, tmp_path, monkeypatch):
         own = predicted("folds", tmp_path / "own")
         monkeypatch.setenv("HISTOAUDIT_TORCHSERVE", str(folder))
-        monkeypatch.setattr("histoaudit.models.checkpoints.trained_network", None)  # no network can be built here
+        monkeypatch.setattr("histoaudit.models.checkpoints.Scorer", None)  # no network can be built here
 
         assert_equal_scores(predicted("folds", tmp_path / "served"), own)
         assert_equal_scores(service("folds"), own[["x", "y", "score"]])

@@ -124,6 +124,6 @@ def _loaded(
     def features(images: list[bytes]) -> Floats:
         assert encoder is not None
         network = tile_encoder(encoder, settings, device)
-        return features_of(unedited(images), len(images), predictor.recipe.size_px, network, settings.threads)[:, 0]
+        return features_of(unedited(images), len(images), predictor.recipe.size_px, network)[:, 0]
 
     return features, HeadEnsemble([read_head(store, key, trusted).on(device) for key in model.models], device)

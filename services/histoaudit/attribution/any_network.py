@@ -1,23 +1,19 @@
 """Saliency for a network from elsewhere. Neither method leaves a hook, a gradient or any change in it."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from histoaudit.attribution.guided_gradcam import explained_class
+from histoaudit.attribution.guided_gradcam import Relus, explained_class
 from histoaudit.core.errors import InputError
 from histoaudit.core.schema import suggest
 from histoaudit.imaging.arrays import RGB
-from histoaudit.imaging.batches import in_order
 from histoaudit.models.given_scorer import GivenScorer
+from histoaudit.models.passes import batch_size, in_batches
 
 OCCLUSION_CELLS = 7  # along each side
-RELUS = (functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)
 
 
 class GradCamAtLayer:
@@ -31,7 +27,7 @@ class GradCamAtLayer:
             raise InputError(f"The model has no layer '{name}' that can be watched; {remedy}", "unknown_layer")
         self._scorer, self._layer = scorer, layers[name]
 
-    def __call__(self, pixels: RGB, positive: bool | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, pixels: RGB | Tensor, positive: bool | None = None) -> tuple[Tensor, Tensor]:
         inputs, seen = self._scorer.inputs(pixels).requires_grad_(), list[Tensor]()
 
         def watch(module: nn.Module, given: object, output: object) -> Tensor:
@@ -44,33 +40,16 @@ class GradCamAtLayer:
             seen.append(output)
             return output.clone()  # which an in-place ReLU may change
 
-        with torch.enable_grad(), self._layer.register_forward_hook(watch), _GuidedRelus() as relus:
+        with torch.enable_grad(), self._layer.register_forward_hook(watch), Relus() as relus:
             logits = self._scorer.logits(inputs)
         if not seen or not logits.requires_grad:
             raise InputError("No gradient reaches the score from 'layer'. Remove it to use occlusion.", "unknown_layer")
         explains_positive, sign = explained_class(logits, positive, self._scorer.card.threshold_logit)
         (gradient,) = torch.autograd.grad(logits, seen[-1], sign, retain_graph=True, materialize_grads=True)
         cam = (gradient.mean(dim=(2, 3), keepdim=True) * seen[-1].detach()).sum(dim=1, keepdim=True).relu_()
-        for output in relus.outputs:
-            output.register_prehook(lambda gradients: (gradients[0].relu(),))
+        relus.guide()
         (guided,) = torch.autograd.grad(logits, inputs, sign)
         return guided * functional.interpolate(cam, inputs.shape[2:], mode="bilinear"), explains_positive
-
-
-class _GuidedRelus(TorchFunctionMode):
-    """Finds every ReLU that runs, whether it is a module, a function or in place."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.outputs: list[torch.autograd.graph.Node] = []
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function in RELUS and result.grad_fn is not None:
-            self.outputs.append(result.grad_fn)
-        return result
 
 
 class Occlusion:
@@ -80,7 +59,7 @@ class Occlusion:
         self._scorer = scorer
 
     @torch.inference_mode()
-    def __call__(self, pixels: RGB, positive: bool | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, pixels: RGB | Tensor, positive: bool | None = None) -> tuple[Tensor, Tensor]:
         inputs = self._scorer.inputs(pixels)
         logits, side = self._scorer.logits(inputs), inputs.shape[2]
         explains_positive, sign = explained_class(logits, positive, self._scorer.card.threshold_logit)
@@ -94,7 +73,7 @@ class Occlusion:
             self._scorer.logits(
                 torch.where(numbers == cell[rows, None, None, None], paint[tile[rows]], inputs[tile[rows]])
             )
-            for rows in map(list, in_order(len(tile), side, inputs.is_cuda))
+            for rows in map(list, in_batches(range(len(tile)), batch_size(side, inputs.device)))
         ]
         falls = (logits[tile] - torch.cat(occluded)) * sign[tile]
         cells = falls.relu().view(-1, 1, OCCLUSION_CELLS, OCCLUSION_CELLS)

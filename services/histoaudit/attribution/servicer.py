@@ -1,36 +1,37 @@
 """AttributionService."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import grpc
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from histoaudit.attribution.any_network import explainer_for
-from histoaudit.attribution.guided_gradcam import GuidedGradCam, to_bytes, to_saliency
+from histoaudit.attribution.explaining import Explainer, explaining_pass
+from histoaudit.attribution.guided_gradcam import GuidedGradCam
 from histoaudit.core.errors import InputError
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.servicer import Servicer
 from histoaudit.core.stages import Outcome, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
-from histoaudit.imaging.arrays import RGB
-from histoaudit.imaging.batches import in_order, stream_batches
-from histoaudit.imaging.codec import encode
+from histoaudit.imaging.codec import decode, encode
 from histoaudit.models.checkpoints import GivenModel, TrainedModel, read_model
+from histoaudit.models.cores import on_each_core
 from histoaudit.models.device import find_device, on_device
+from histoaudit.models.feeding import decoded_on_host
 from histoaudit.models.given_scorer import GivenScorer
-from histoaudit.models.networks import Scorer, as_input, new_network
+from histoaudit.models.networks import Scorer, new_network
 from histoaudit.v1 import attribution_pb2 as pb
 from histoaudit.v1 import attribution_pb2_grpc as rpc
 
-ATTRIBUTION = Stage("attribution", version=1)
+ATTRIBUTION = Stage("attribution", version=2)
 POSITIVE_BY_CLASS = {
     pb.EXPLAINED_CLASS_UNSPECIFIED: None,
     pb.EXPLAINED_CLASS_POSITIVE: True,
     pb.EXPLAINED_CLASS_NEGATIVE: False,
 }
-
-Explainer = Callable[[RGB, bool | None], tuple[torch.Tensor, torch.Tensor]]
 
 
 class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
@@ -77,28 +78,27 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
     ) -> Product:
         explained: list[bool] = []
 
-        def maps() -> Iterator[list[bytes]]:
-            rows = in_order(len(tiles), tiles.recipe.size_px, device.type == "cuda")
-            for pixels in stream_batches(tiles.images(), rows, self.settings.threads):
-                on_progress(len(explained), len(tiles))
-                signed, classes = explainer(pixels, positive)
+        def maps() -> Iterator[NDArray[np.uint8]]:
+            load = decoded_on_host(tiles.images(), decode, device)
+            chosen = explaining_pass(explainer, load, len(tiles), tiles.recipe.size_px, positive, device)
+            on_progress(0, len(tiles))
+            for saliency, classes in chosen.over(range(len(tiles))):
                 explained.extend(classes.tolist())
-                for saliency in to_bytes(to_saliency(signed)).contiguous().cpu().numpy():
-                    yield [encode(saliency, "png")]
+                on_progress(len(explained), len(tiles))
+                yield from saliency
 
-        packs, index = tiles.put_derived(["saliency"], maps())
+        packs, index = tiles.put_derived(["saliency"], on_each_core(lambda each: [encode(each, "png")], maps()))
         return tiles.indexed(packs, index.assign(explains_positive=explained))
 
 
 def _explainer(model: TrainedModel | GivenModel, random_seed: int | None, device: torch.device) -> Explainer:
     if isinstance(model, TrainedModel):
         generator = torch.Generator().manual_seed(random_seed or 0)
-        cam = GuidedGradCam(
+        return GuidedGradCam(
             model.scorer(device)
             if random_seed is None
             else Scorer(new_network(model.card.architecture, None, generator), device)
         )
-        return lambda pixels, positive: cam(as_input(pixels, device), positive)
     if random_seed is not None or not isinstance(scorer := model.scorer(device), GivenScorer):
         raise InputError(
             "A closed product has no saliency, and only a network trained here has random weights.", "invalid_value"

@@ -1,7 +1,5 @@
 """Edits that change a tile's colours and leave its structure."""
 
-import contextlib
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,7 +9,7 @@ from histoaudit.imaging.filters import grey_levels, tissue_mask
 
 NEUTRAL_GLASS = (macenko.WHITE,) * 3
 GREY_SMOOTHING_LEVELS = 12
-_NEARNESS = np.exp(-0.5 * ((np.arange(256)[:, None] - np.arange(256)) / GREY_SMOOTHING_LEVELS) ** 2) + 1e-9
+NEARNESS = np.exp(-0.5 * ((np.arange(256)[:, None] - np.arange(256)) / GREY_SMOOTHING_LEVELS) ** 2) + 1e-9
 
 
 def with_stain_of(tile: RGB, donor: RGB, normalised: bool) -> RGB:
@@ -20,10 +18,16 @@ def with_stain_of(tile: RGB, donor: RGB, normalised: bool) -> RGB:
     A raw tile first takes the donor's stain vectors and strength, which normalised tiles share already.
     """
     if not normalised:
-        with contextlib.suppress(macenko.StainFitError):  # the change of hue below needs no fit
-            tile = macenko.normalise(tile, macenko.fit(donor))
+        tile = with_stain_vectors_of(tile, donor)
     shift = (_hue_by_grey(donor) - _hue_by_grey(tile)).round().astype(np.int16)
     return np.asarray((tile + shift[grey_levels(tile)]).clip(0, 255), np.uint8)
+
+
+def with_stain_vectors_of(tile: RGB, donor: RGB) -> RGB:
+    try:
+        return macenko.normalise(tile, macenko.fit(donor))
+    except macenko.StainFitError:  # the change of hue needs no fit
+        return tile
 
 
 def with_flat_glass(tile: RGB) -> tuple[RGB, RGB]:
@@ -40,4 +44,4 @@ def _hue_by_grey(tile: RGB) -> NDArray[np.float64]:
     grey = grey_levels(tile).ravel()
     counts = np.bincount(grey, minlength=256)
     totals = np.column_stack([np.bincount(grey, channel, 256) for channel in tile.reshape(-1, 3).T])
-    return np.asarray(_NEARNESS @ (totals - (counts * np.arange(256))[:, None]) / (_NEARNESS @ counts)[:, None])
+    return np.asarray(NEARNESS @ (totals - (counts * np.arange(256))[:, None]) / (NEARNESS @ counts)[:, None])

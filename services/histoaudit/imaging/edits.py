@@ -22,11 +22,17 @@ def masked_and_controls(tile: RGB, mask: Mask, mpp: float, draws: int, rng: np.r
 
     All get the same paint over the same area, so they differ only in what lies under it.
     """
-    grown = scipy.ndimage.binary_dilation(mask, iterations=max(1, round(MARGIN_UM / mpp)))
+    grown = scipy.ndimage.binary_dilation(mask, iterations=fill_sizes(mpp)[0])
     paint = surroundings(tile, grown, mpp)
     tissue = tissue_mask(tile)
     masks = np.stack([grown, *(displace(grown, tissue, rng) for _ in range(draws))])
     return np.where(masks[..., None], paint, tile)
+
+
+def fill_sizes(mpp: float) -> tuple[int, int, float]:
+    """The mask's margin and the step of the paint's coarse grid, in pixels, and the paint's smoothing, in steps."""
+    step_px = max(1, int(FILL_SMOOTHING_UM / mpp / 2))
+    return max(1, round(MARGIN_UM / mpp)), step_px, FILL_SMOOTHING_UM / mpp / step_px
 
 
 def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
@@ -34,8 +40,7 @@ def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
     if mask.all():
         return np.broadcast_to(tile.mean(axis=(0, 1)).round().astype(np.uint8), tile.shape)
     outside = ~mask
-    step_px = max(1, int(FILL_SMOOTHING_UM / mpp / 2))
-    sigma = FILL_SMOOTHING_UM / mpp / step_px
+    _, step_px, sigma = fill_sizes(mpp)
 
     def local_mean(plane: np.ndarray) -> np.ndarray:
         coarse = np.asarray(Image.fromarray(plane.astype(np.float32)).reduce(step_px))
@@ -52,7 +57,10 @@ def displace(mask: NDArray[Value], tissue: Mask, rng: np.random.Generator) -> ND
 
     A control that fell on glass would remove less tissue than the mask does, and flatter the model.
     """
-    size = np.array(mask.shape)
-    shifts = rng.integers(size // 8, size - size // 8, (DISPLACEMENT_CANDIDATES, 2), endpoint=True)
-    candidates = (np.roll(mask, shift, axis=(0, 1)) for shift in shifts)
+    candidates = (np.roll(mask, shift, axis=(0, 1)) for shift in candidate_shifts(mask.shape, rng))
     return max(candidates, key=lambda moved: np.count_nonzero(np.logical_and(moved, tissue)))
+
+
+def candidate_shifts(shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.int64]:
+    size = np.array(shape)
+    return rng.integers(size // 8, size - size // 8, (DISPLACEMENT_CANDIDATES, 2), endpoint=True)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from histoaudit.core.encoder_card import EncoderCard
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import RGB, Floats
-from histoaudit.imaging.batches import in_order
-from histoaudit.inference.edits import Edit
+from histoaudit.inference.copies import Edit, Runner
 from histoaudit.inference.removal import is_comparable, kept_tiles
 from histoaudit.models.heads import BagScorer
 
@@ -23,19 +22,18 @@ class TileEncoder(Protocol):
     card: EncoderCard
     device: torch.device
 
-    def __call__(self, tiles: RGB) -> Floats:
+    def __call__(self, tiles: RGB | torch.Tensor) -> Floats:
         """One row of features for each tile."""
 
 
 def features_of(
-    edit: Edit, tiles: int, size_px: int, encoder: TileEncoder, threads: int, on_progress: OnProgress = ignore_progress
+    edit: Edit, tiles: int, size_px: int, encoder: TileEncoder, on_progress: OnProgress = ignore_progress
 ) -> Floats:
-    """By tile, then by edited copy."""
-
-    def batches(count: int, copies: int) -> list[range]:
-        return in_order(count, max(size_px, encoder.card.input_px), encoder.device.type == "cuda", copies)
-
-    return edit.results(encoder, tiles, batches, threads, on_progress)
+    """By tile, then by edited copy. Always in fp32, since nothing bounds what a head makes of a feature's error."""
+    runner = Runner(
+        lambda images: torch.from_numpy(encoder(images)), encoder.device, max(size_px, encoder.card.input_px)
+    )
+    return runner.results(edit, tiles, on_progress)
 
 
 class HeadEnsemble:

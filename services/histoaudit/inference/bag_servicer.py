@@ -22,6 +22,7 @@ from histoaudit.core.tables import put_table
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, TileList
 from histoaudit.inference import edits
 from histoaudit.inference.bag_scoring import BAG_COLUMNS, HeadEnsemble, features_of
+from histoaudit.inference.copies import Edit
 from histoaudit.inference.limits import require_control_draws, require_models
 from histoaudit.inference.networks import tile_encoder
 from histoaudit.models.device import on_device
@@ -72,7 +73,7 @@ class BagServicer(Servicer):
         def compute(device: torch.device) -> Product:
             edit = _edit(tiles, request)
             network = tile_encoder(encoder, self._settings_for(request.under_audit), device)
-            features = features_of(edit, len(tiles), tiles.recipe.size_px, network, threads, on_progress)
+            features = features_of(edit, len(tiles), tiles.recipe.size_px, network, on_progress)
             return Product(
                 {"features": put_features(store, dict(zip(edit.names, features.swapaxes(0, 1), strict=True)), slide)}
             )
@@ -151,7 +152,7 @@ def _edit_parameters(request: pb.EncodeTilesRequest) -> dict[str, Any]:
     return {name: getattr(request, name) for name in ("edit", "control_draws", "seed", "nucleus_type")}
 
 
-def _edit(tiles: TileList, request: pb.EncodeTilesRequest) -> edits.Edit:
+def _edit(tiles: TileList, request: pb.EncodeTilesRequest) -> Edit:
     own = tiles.images()
     if request.edit == pb.TILE_EDIT_STAIN:
         return edits.restained({name: tiles.images(name) for name in ("tile", *DONORS)}, tiles.recipe.stain != "none")

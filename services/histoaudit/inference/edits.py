@@ -1,84 +1,88 @@
-"""The edited copies of each stored tile, and how a network is run over them."""
+"""The edited copies of each stored tile: made one by one on the CPU, or by the batch on a GPU."""
 
 import zlib
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from histoaudit.core.parallel import map_ahead
-from histoaudit.core.progress import OnProgress
+from histoaudit.core.recipes import BACKGROUND_GREY
 from histoaudit.core.results import GLASS_AND_INK_ARMS, PLAIN, STAIN_ARMS, masking_arms
-from histoaudit.imaging.arrays import RGB, Floats
-from histoaudit.imaging.batches import EncodedImages
+from histoaudit.imaging import colour_edits
+from histoaudit.imaging.arrays import RGB, Mask
 from histoaudit.imaging.codec import decode
-from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
-from histoaudit.imaging.edits import masked_and_controls
+from histoaudit.imaging.edits import candidate_shifts, fill_sizes, masked_and_controls
 from histoaudit.imaging.nuclei import of_type
-
-
-@dataclass(frozen=True)
-class Edit:
-    names: tuple[str, ...]
-    copies_of: Callable[[int], RGB]  # a tile's row; one copy for each name
-
-    def __add__(self, other: "Edit") -> "Edit":
-        return Edit(self.names + other.names, lambda row: np.concatenate([self.copies_of(row), other.copies_of(row)]))
-
-    def results(
-        self,
-        network: Callable[[RGB], Floats],
-        tiles: int,
-        batches: Callable[[int, int], list[range]],
-        threads: int,
-        on_progress: OnProgress,
-    ) -> Floats:
-        """By tile, then by name. `batches` splits a number of tiles, of so many copies each."""
-
-        def distinct_copies(rows: range) -> tuple[RGB, list[int]]:
-            """Edits often change nothing, as on a tile without ink, so equal ones go through once."""
-            edited = np.concatenate([self.copies_of(row) for row in rows])
-            numbers: dict[bytes, int] = {}
-            inverse = [numbers.setdefault(image.tobytes(), len(numbers)) for image in edited]
-            return edited[np.unique(inverse, return_index=True)[1]], inverse
-
-        groups, results = batches(tiles, len(self.names)), []
-        with ThreadPoolExecutor(threads, "histoaudit-edit") as pool:
-            for rows, (pixels, inverse) in zip(groups, map_ahead(pool, distinct_copies, groups, threads), strict=True):
-                on_progress(rows.start, tiles)
-                parts = [network(pixels[part.start : part.stop]) for part in batches(len(pixels), 1)]
-                results.append(np.concatenate(parts)[inverse])
-        return np.concatenate(results).reshape(tiles, len(self.names), *results[0].shape[1:])
+from histoaudit.inference import device_edits
+from histoaudit.inference.copies import Edit, as_stored
+from histoaudit.models.feeding import EncodedImages, Rows, decoded_on_host, uploaded
 
 
 def unedited(tiles: EncodedImages) -> Edit:
-    return Edit((PLAIN,), lambda row: decode(tiles[row])[None])
+    return as_stored(PLAIN, tiles, decode)
 
 
 def filled_in(
     tiles: EncodedImages, type_maps: EncodedImages, type_number: int, mpp: float, draws: int, seed: int
 ) -> Edit:
-    def copies(row: int) -> RGB:
+    def read(row: int) -> tuple[RGB, Mask, np.random.Generator]:
         encoded = tiles[row]
         # Seeded by the tile itself, so its controls do not depend on what else is in the list.
         rng = np.random.default_rng([seed, zlib.crc32(encoded)])
-        return masked_and_controls(decode(encoded), of_type(decode(type_maps[row]), type_number), mpp, draws, rng)
+        return decode(encoded), of_type(decode(type_maps[row]), type_number), rng
 
-    return Edit(masking_arms(draws), copies)
+    def copies(row: int) -> RGB:
+        tile, mask, rng = read(row)
+        return masked_and_controls(tile, mask, mpp, draws, rng)
+
+    def on_device(rows: Rows, device: torch.device) -> Tensor:
+        pixels, masks, rngs = zip(*map(read, rows), strict=True)
+        shifts = np.array([[candidate_shifts(masks[0].shape, rng) for _ in range(draws)] for rng in rngs])
+        arrays = uploaded(pixels, device), uploaded(masks, device).bool(), torch.from_numpy(shifts).to(device)
+        return device_edits.masked_and_controls(*arrays, BACKGROUND_GREY, *fill_sizes(mpp)).flatten(0, 1)
+
+    return Edit(masking_arms(draws), copies, on_device)
+
+
+def with_masks(tiles: EncodedImages, type_maps: Sequence[EncodedImages], type_number: int) -> Edit:
+    """Each copy is the tile, with one of its masks as a fourth channel."""
+
+    def copies(row: int) -> RGB:
+        tile = decode(tiles[row])
+        return np.stack([np.dstack([tile, of_type(decode(maps[row]), type_number)]) for maps in type_maps])
+
+    return Edit(masking_arms(len(type_maps) - 1), copies)
 
 
 def restained(images: Mapping[str, EncodedImages], normalised: bool) -> Edit:
-    def copies(row: int) -> RGB:
+    def pairs(row: int) -> list[tuple[RGB, RGB]]:
         tile, *donors = (decode(images[name][row]) for name in ("tile", "donor", "sham_donor"))
-        return np.stack([with_stain_of(tile, donor, normalised) for donor in donors])
+        return [(tile, donor) for donor in donors]
 
-    return Edit(STAIN_ARMS, copies)
+    def copies(row: int) -> RGB:
+        return np.stack([colour_edits.with_stain_of(tile, donor, normalised) for tile, donor in pairs(row)])
+
+    def on_device(rows: Rows, device: torch.device) -> Tensor:
+        tiles, donors = zip(*(pair for row in rows for pair in pairs(row)), strict=True)
+        if not normalised:
+            tiles = tuple(map(colour_edits.with_stain_vectors_of, tiles, donors))
+        nearness = torch.from_numpy(colour_edits.NEARNESS).to(device)
+        return device_edits.with_hue_of(uploaded(tiles, device), uploaded(donors, device), nearness)
+
+    return Edit(STAIN_ARMS, copies, on_device)
 
 
 def without_glass_and_ink(images: Mapping[str, EncodedImages]) -> Edit:
-    def copies(row: int) -> RGB:
-        tile, *inkless = (decode(images[name][row]) for name in ("tile", "ink_removed", "ink_sham"))
-        return np.stack([*with_flat_glass(tile), *inkless])
+    variants = [images[name] for name in ("tile", "ink_removed", "ink_sham")]
 
-    return Edit(GLASS_AND_INK_ARMS, copies)
+    def copies(row: int) -> RGB:
+        tile, *inkless = (decode(each[row]) for each in variants)
+        return np.stack([*colour_edits.with_flat_glass(tile), *inkless])
+
+    def on_device(rows: Rows, device: torch.device) -> Tensor:
+        tiles, *inkless = (decoded_on_host(each, decode, device)(rows) for each in variants)
+        flat = device_edits.with_flat_glass(tiles, BACKGROUND_GREY, colour_edits.NEUTRAL_GLASS)
+        return torch.stack([*flat, *inkless], dim=1).flatten(0, 1)
+
+    return Edit(GLASS_AND_INK_ARMS, copies, on_device)

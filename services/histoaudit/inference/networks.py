@@ -4,11 +4,13 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from histoaudit.core.encoder_card import EncoderCard
 from histoaudit.core.settings import Settings
-from histoaudit.imaging.arrays import RGB, Floats, Mask
+from histoaudit.imaging.arrays import RGB, Floats
 from histoaudit.inference.bag_scoring import TileEncoder
 from histoaudit.inference.scoring import Ensemble
 from histoaudit.inference.torchserve.client import TorchServe
@@ -23,9 +25,9 @@ def tile_ensemble(
     models: Sequence[TrainedModel | GivenModel], size_px: int, settings: Settings, device: torch.device
 ) -> Ensemble:
     if settings.torchserve is None:
-        return Ensemble([model.scorer(device) for model in models], size_px, settings.threads)
+        return Ensemble([model.scorer(device) for model in models], size_px)
     name = served_name([model.identity for model in models])
-    return _ServedEnsemble(torchserve_in(settings.torchserve), name, size_px, settings.threads)
+    return _ServedEnsemble(torchserve_in(settings.torchserve), name, size_px)
 
 
 def tile_encoder(stored: StoredEncoder, settings: Settings, device: torch.device) -> TileEncoder:
@@ -35,14 +37,13 @@ def tile_encoder(stored: StoredEncoder, settings: Settings, device: torch.device
 
 
 class _ServedEnsemble(Ensemble):
-    def __init__(self, server: TorchServe, name: str, size_px: int, threads: int) -> None:
-        super().__init__([], size_px, threads)
+    def __init__(self, server: TorchServe, name: str, size_px: int) -> None:
+        super().__init__([], size_px)
         self._server, self._name = server, name
 
-    def _score(self, pixels: RGB, silenced: Mask | None = None) -> Floats:
-        return self._server.outputs(
-            self._name, {"pixels": pixels} | ({} if silenced is None else {"silenced": silenced})
-        )
+    def _score(self, pixels: Tensor, silenced: Tensor | None = None) -> Tensor:
+        tensors = {"pixels": pixels.numpy()} | ({} if silenced is None else {"silenced": silenced.numpy()})
+        return torch.from_numpy(self._server.outputs(self._name, tensors))
 
 
 @dataclass
@@ -52,5 +53,5 @@ class _ServedEncoder:
     card: EncoderCard
     device = torch.device("cpu")
 
-    def __call__(self, tiles: RGB) -> Floats:
-        return self.server.outputs(self.name, {"pixels": tiles})
+    def __call__(self, tiles: RGB | Tensor) -> Floats:
+        return self.server.outputs(self.name, {"pixels": np.asarray(tiles)})

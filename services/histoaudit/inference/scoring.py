@@ -1,18 +1,20 @@
 """Tile logits, as the tiles are or edited."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.imaging.arrays import RGB, Floats, Mask
-from histoaudit.imaging.batches import EncodedImages, in_order, stream_batches
 from histoaudit.imaging.codec import decode
-from histoaudit.imaging.nuclei import of_type
-from histoaudit.inference.edits import Edit
+from histoaudit.inference.copies import Edit, Runner, median_of
+from histoaudit.inference.edits import unedited, with_masks
+from histoaudit.models.feeding import EncodedImages
 from histoaudit.models.networks import Scorer, TileScorer, as_input
 
 MAX_REGION_PX = 4096
@@ -21,17 +23,14 @@ MAX_REGION_PX = 4096
 class Ensemble:
     """The median logit of one or more models."""
 
-    def __init__(self, scorers: Sequence[TileScorer], size_px: int, threads: int = 2) -> None:
-        self.scorers, self._size_px, self._threads = scorers, size_px, threads
-        self._on_gpu = any(each.device.type == "cuda" for each in scorers)
+    def __init__(self, scorers: Sequence[TileScorer], size_px: int) -> None:
+        self.scorers, self._size_px = scorers, size_px
+        device = scorers[0].device if scorers else torch.device("cpu")
+        is_thread_safe = bool(scorers) and all(each.is_thread_safe for each in scorers)
+        self._runner = Runner(self._score, device, size_px, is_thread_safe, gives_logits=True)
 
     def score(self, tiles: EncodedImages, on_progress: OnProgress = ignore_progress) -> Floats:
-        batches = self._batches(len(tiles))
-        scores = []
-        for rows, pixels in zip(batches, stream_batches(tiles, batches, self._threads), strict=True):
-            on_progress(rows.start, len(tiles))
-            scores.append(self._score(pixels))
-        return np.concatenate(scores)
+        return self._runner.results(unedited(tiles), len(tiles), on_progress)[:, 0]
 
     def score_regions(
         self, tiles: EncodedImages, places: pd.DataFrame, on_progress: OnProgress = ignore_progress
@@ -53,12 +52,12 @@ class Ensemble:
             pixels = np.full((1, height, width, 3), 255, np.uint8)
             for member, (y, x) in zip(np.asarray(members).tolist(), corners, strict=True):
                 pixels[0, y : y + size, x : x + size] = decode(tiles[member])
-            scores[members] = self._score(pixels)[0]
+            scores[members] = self._score(torch.from_numpy(pixels)).item()
         return scores
 
     def score_edited(self, edit: Edit, tiles: int, on_progress: OnProgress = ignore_progress) -> pd.DataFrame:
         """One row per tile, and a column for each of its edited copies."""
-        scores = edit.results(self._score, tiles, self._batches, self._threads, on_progress)
+        scores = self._runner.results(edit, tiles, on_progress)
         return pd.DataFrame(scores, columns=list(edit.names), dtype=float)
 
     def score_silenced(
@@ -69,28 +68,21 @@ class Ensemble:
         on_progress: OnProgress = ignore_progress,
     ) -> Floats:
         """The paper's masking. One row per tile, and a column for each list of masks."""
-        batches = self._batches(len(tiles))
-        streams = (stream_batches(images, batches, self._threads) for images in (tiles, *type_maps))
-        scores = []
-        for rows, pixels, *maps in zip(batches, *streams, strict=True):
-            on_progress(rows.start, len(tiles))
-            scores.append(np.column_stack([self._score(pixels, of_type(each, type_number)) for each in maps]))
-        return np.concatenate(scores)
+        runner = replace(self._runner, network=lambda images: self._score(images[..., :3], images[..., 3].bool()))
+        return runner.results(with_masks(tiles, type_maps, type_number), len(tiles), on_progress)
 
-    def _batches(self, count: int, copies: int = 1) -> list[range]:
-        return in_order(count, self._size_px, self._on_gpu, copies)
-
-    def _score(self, pixels: RGB, silenced: Mask | None = None) -> Floats:
+    def _score(self, pixels: Tensor, silenced: Tensor | None = None) -> Tensor:
         return median_logits(self.scorers, pixels, silenced)
 
 
 @torch.inference_mode()
-def median_logits(scorers: Sequence[TileScorer], pixels: RGB, silenced: Mask | None = None) -> Floats:
-    logits = [each.score(pixels) if silenced is None else _silenced(each, pixels, silenced) for each in scorers]
-    return np.asarray(np.median(torch.stack(logits).cpu().numpy(), axis=0), np.float32)
+def median_logits(scorers: Sequence[TileScorer], pixels: RGB | Tensor, silenced: Mask | Tensor | None = None) -> Tensor:
+    return median_of(
+        [each.score(pixels) if silenced is None else _silenced(each, pixels, silenced) for each in scorers]
+    )
 
 
-def _silenced(scorer: TileScorer, pixels: RGB, masks: Mask) -> torch.Tensor:
+def _silenced(scorer: TileScorer, pixels: RGB | Tensor, masks: Mask | Tensor) -> Tensor:
     if not isinstance(scorer, Scorer):
         raise InputError("The paper's form of masking needs one of the paper's networks.", "invalid_value")
-    return scorer.silenced(as_input(pixels, scorer.device), torch.from_numpy(masks).to(scorer.device))
+    return scorer.silenced(as_input(pixels, scorer.device), torch.as_tensor(masks).to(scorer.device))

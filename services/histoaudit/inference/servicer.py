@@ -28,10 +28,10 @@ from histoaudit.study.aggregation import patient_scores, slide_scores
 from histoaudit.v1 import inference_pb2 as pb
 from histoaudit.v1 import inference_pb2_grpc as rpc
 
-SCORING = Stage("scoring", version=1)
-REGION_SCORING = Stage("region_scoring", version=1)
-MASKED_SCORING = Stage("masked_scoring", version=1)
-NUISANCE_SCORING = Stage("nuisance_scoring", version=1)
+SCORING = Stage("scoring", version=2)
+REGION_SCORING = Stage("region_scoring", version=2)
+MASKED_SCORING = Stage("masked_scoring", version=2)
+NUISANCE_SCORING = Stage("nuisance_scoring", version=2)
 
 TilesRequest = pb.ScoreTilesRequest | pb.ScoreRegionsRequest | pb.ScoreMaskedRequest | pb.ScoreWithoutNuisancesRequest
 

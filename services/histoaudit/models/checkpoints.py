@@ -17,7 +17,7 @@ from histoaudit.models.closed import ClosedScorer
 from histoaudit.models.given import Network, load_network
 from histoaudit.models.given_head import given_scorer
 from histoaudit.models.given_scorer import GivenScorer, agree
-from histoaudit.models.networks import Scorer, Weights, trained_network
+from histoaudit.models.networks import Scorer, Weights
 
 # The last one only. Its shards come one after another, and loading can take longer than scoring them.
 _last_given: dict[tuple[str, torch.device, tuple[str, ...]], GivenScorer] = {}
@@ -38,8 +38,7 @@ class TrainedModel:
         require_recipe(self.card.tiles, recipe)
 
     def scorer(self, device: torch.device) -> Scorer:
-        weights = safetensors.torch.load(self.store.get(self.identity))
-        return Scorer(trained_network(self.card.architecture, weights), device)
+        return Scorer(safetensors.torch.load(self.store.get(self.identity)), device)
 
 
 @dataclass(frozen=True)
@@ -63,15 +62,14 @@ class GivenModel:
         if (key := (self.identity, device, tuple(self.trusted_code))) not in _last_given:
             _last_given.clear()
             scorer = given_scorer(self.network(device), self.card, device)
-            if scorer.network.built_sha256 != self.card.built_sha256 or not agree(
-                scorer.probe(), self.card.probe_scores
-            ):
+            is_same = scorer.network.built_sha256 == self.card.built_sha256
+            if not is_same or not agree(probed := scorer.probe(), self.card.probe_scores):
                 raise InputError(
                     "The model is no longer the one that the study read: its weights, its code or its scores have "
                     "changed. Put its files back, or audit it again.",
                     "model_changed",
                 )
-            _last_given[key] = scorer
+            _last_given[key] = scorer if self.card.bags else scorer.quickened(probed)
         return _last_given[key]
 
     def network(self, device: torch.device) -> Network:

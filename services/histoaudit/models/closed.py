@@ -4,6 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,16 +22,18 @@ def image_name(pixels: RGB) -> str:
 
 class ClosedScorer:
     device = torch.device("cpu")
+    is_thread_safe = False
 
     def __init__(self, logits: Mapping[str, float]) -> None:
         self._logits = logits
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (a shard's edits need not fit in memory)
         self.unscored: dict[str, int] = {}  # each one's length in the file
 
-    def score(self, pixels: RGB) -> Tensor:
+    def score(self, pixels: RGB | Tensor) -> Tensor:
         """NaN for an image that is yet to be scored."""
-        names = [image_name(tile) for tile in pixels]
-        for name, tile in zip(names, pixels, strict=True):
+        tiles = np.asarray(pixels)
+        names = [image_name(tile) for tile in tiles]
+        for name, tile in zip(names, tiles, strict=True):
             if name not in self._logits and name not in self.unscored:
                 self.unscored[name] = self._file.write(encode(tile, "png"))
         return torch.tensor([self._logits.get(name, torch.nan) for name in names])

@@ -9,6 +9,7 @@ import torch
 
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import HistoauditError, InputError
+from histoaudit.models.cores import use_threads
 
 Result = TypeVar("Result")
 
@@ -41,6 +42,6 @@ def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) ->
 
 
 def _run(job: Callable[[torch.device], Result], device: torch.device, threads: int) -> Result:
-    torch.set_num_threads(threads)
+    use_threads(threads)
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
         return job(device)

@@ -94,7 +94,7 @@ class Encoder:
         )
 
     @torch.inference_mode()
-    def __call__(self, tiles: RGB) -> Floats:
+    def __call__(self, tiles: RGB | Tensor) -> Floats:
         """The whole tile is resized to the encoder's input. None of it is cropped."""
         pixels, side = as_pixels(tiles, self.device), self.card.input_px
         if pixels.shape[2:] != (side, side):

@@ -14,25 +14,27 @@ from unittest import mock
 
 import safetensors.torch
 import torch
-import torchvision
 from torch import Tensor, nn
-from torch.export.passes import move_to_device_pass
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import file_sha256
 from histoaudit.core.model_card import FORMS_THAT_ARE_CODE, NetworkSource
+from histoaudit.models.convolutions import with_quick_convolutions
 from histoaudit.models.factories import built_sha256, run_factory
-from histoaudit.models.networks import Weights
+from histoaudit.models.frozen import FrozenNetwork
+from histoaudit.models.networks import ARCHITECTURES, Weights
 
 MAX_MESSAGE_CHARACTERS = 400
 # Members of a torch.export archive that are unpickled or linked, whatever torch is told.
 UNSAFE_MEMBERS = ("opaque_obj", "custom_obj", "aotinductor")
 MAY_RESCALE_INPUT = ("googlenet", "inception_v3")  # they do if fine-tuned from ImageNet, and not if trained anew
 
+Run = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class Network:
-    run: Callable[..., Any]  # an nn.Module, except for ONNX and some factories
+    run: Run  # an nn.Module, except for ONNX and some factories
     batch_size: int | None = None  # the only one that it takes
     built_sha256: str = ""
 
@@ -59,6 +61,15 @@ def load_network(source: NetworkSource, data: bytes, trusted_code: Collection[st
             _load_strictly(built, safetensors.torch.load(data))
         digest = built_sha256(built, files) if source.form == "factory" else ""
         return Network(built.eval().to(device) if isinstance(built, nn.Module) else built, None, digest)
+
+
+def quicker_form(network: Network, source: NetworkSource, device: torch.device) -> Run | None:
+    """One that should compute the same, with the same weights and in fp32. The caller checks that it does."""
+    if not isinstance(module := network.run, nn.Module) or source.form in ("export", "torchscript"):
+        return None
+    if source.form == "torchvision" and source.name.lower() in ARCHITECTURES.values():
+        return FrozenNetwork(module.state_dict(), device)
+    return with_quick_convolutions(module)
 
 
 @contextmanager
@@ -92,6 +103,8 @@ def _by_name(source: NetworkSource) -> nn.Module:
                 "Build it in a factory, as it was trained.",
                 "bad_model",
             )
+        import torchvision
+
         network: nn.Module = torchvision.models.get_model(source.name, weights=None, num_classes=source.outputs)
         return network
     import timm
@@ -125,6 +138,8 @@ def _load_strictly(network: nn.Module, weights: Weights) -> None:
 
 
 def _exported(data: bytes, device: torch.device) -> Network:
+    from torch.export.passes import move_to_device_pass
+
     if any(part in name for name in zipfile.ZipFile(io.BytesIO(data)).namelist() for part in UNSAFE_MEMBERS):
         raise InputError(
             "The export holds pickled objects or compiled code, which are never run. Export plain tensors, or ONNX.",

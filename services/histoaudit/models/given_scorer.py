@@ -1,5 +1,6 @@
 """Scores tiles with a model from elsewhere, as its card says: one log-odds for each."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,32 +11,36 @@ from torch import Tensor
 from histoaudit.core.errors import InputError
 from histoaudit.core.model_card import GivenCard
 from histoaudit.imaging.arrays import RGB
-from histoaudit.models.given import Network, as_users_fault
+from histoaudit.models.frozen import FrozenNetwork
+from histoaudit.models.given import Network, Run, as_users_fault, quicker_form
 from histoaudit.models.networks import as_pixels
 
 PROBE_CELLS = (4, 16, 64)
 PROBE_TOLERANCE = 2e-3  # of a logit, or of its size; devices and batch sizes round differently
+QUICK_TOLERANCE = 1e-4
 SMALLEST_PROBABILITY, SMALLEST_GAP_TO_ONE = 1e-38, 2.0**-25  # just past what float32 tells from 0 and from 1
 HAEMATOXYLIN_RGB, EOSIN_RGB = np.array([70, 40, 130]), np.array([235, 160, 200])
 
 
 class GivenScorer:
-    def __init__(self, network: Network, card: GivenCard, device: torch.device) -> None:
-        self.network, self.card, self.device = network, card, device
+    def __init__(self, network: Network, card: GivenCard, device: torch.device, quick: Run | None = None) -> None:
+        self.network, self.card, self.device, self._quick = network, card, device, quick
+        self.is_thread_safe = isinstance(quick, FrozenNetwork)  # a user's code may keep state between its layers
         self._mean, self._std = (torch.tensor(each, device=device).view(3, 1, 1) for each in (card.mean, card.std))
 
-    def score(self, pixels: RGB) -> Tensor:
+    def score(self, pixels: RGB | Tensor) -> Tensor:
         return self.logits(self.inputs(pixels))
 
-    def inputs(self, pixels: RGB) -> Tensor:
+    def inputs(self, pixels: RGB | Tensor) -> Tensor:
         """Contiguous, since users' code calls `view`."""
         return (as_pixels(pixels, self.device).contiguous().div_(255) - self._mean).div_(self._std)
 
     def logits(self, inputs: Tensor) -> Tensor:
         size = self.network.batch_size or self.card.source.batch_size or len(inputs)
         padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
+        run = self.network.run if inputs.requires_grad else self._quick or self.network.run
         with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; check 'size_px' and 'batch_size'"):
-            outputs = [self._table(self.network.run(part), size) for part in padded.split(size)]
+            outputs = [self._table(run(part), size) for part in padded.split(size)]
         return self._log_odds(torch.cat(outputs)[: len(inputs)]).float()
 
     @torch.inference_mode()
@@ -50,6 +55,16 @@ class GivenScorer:
                 "bad_model",
             )
         return tuple(float(f"{score:.5g}") for score in together)
+
+    def quickened(self, probed: tuple[float, ...]) -> "GivenScorer":
+        """With a quicker form of its network, if there is one that gives the scores of `probe` too."""
+        with suppress(InputError):
+            with as_users_fault("could not be copied"):
+                quick = quicker_form(self.network, self.card.source, self.device)
+            scorer = GivenScorer(self.network, self.card, self.device, quick)
+            if quick and agree(scorer.probe(), probed, QUICK_TOLERANCE):
+                return scorer
+        return self
 
     def _table(self, output: Any, tiles: int) -> Tensor:
         output, width = getattr(output, "logits", output), self.card.source.outputs
@@ -84,10 +99,10 @@ def log_odds(probabilities: Tensor) -> Tensor:
     return probabilities.double().clamp(SMALLEST_PROBABILITY, 1 - SMALLEST_GAP_TO_ONE).logit()
 
 
-def agree(first: Any, second: Any) -> bool:
+def agree(first: Any, second: Any, tolerance: float = PROBE_TOLERANCE) -> bool:
     """Near 0 and 1 a probability's last digit is a wide step in log-odds, so close probabilities agree too."""
     one, other = (torch.tensor(each, dtype=torch.float64) for each in (first, second))
-    close = torch.isclose(one, other, PROBE_TOLERANCE, PROBE_TOLERANCE)
+    close = torch.isclose(one, other, tolerance, tolerance)
     return bool((close | ((one.sigmoid() - other.sigmoid()).abs() < 1e-6)).all())
 
 

@@ -1,27 +1,24 @@
 """The paper's four networks, as plain torchvision modules with one output."""
 
-import copy
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Protocol
 
 import torch
-import torchvision
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from histoaudit.core.errors import InputError
 from histoaudit.imaging.arrays import RGB
+from histoaudit.models.frozen import FrozenNetwork
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 HEAD = "fc"
-BUILDERS = {
-    "resnet18": torchvision.models.resnet18,
-    "resnet34": torchvision.models.resnet34,
-    "resnet50": torchvision.models.resnet50,
-    "shufflenet_v2": torchvision.models.shufflenet_v2_x1_0,
+ARCHITECTURES = {  # and their names in torchvision
+    "resnet18": "resnet18",
+    "resnet34": "resnet34",
+    "resnet50": "resnet50",
+    "shufflenet_v2": "shufflenet_v2_x1_0",
 }
 
 Weights = Mapping[str, Tensor]
@@ -29,8 +26,10 @@ Weights = Mapping[str, Tensor]
 
 def _skeleton(architecture: str) -> nn.Module:
     """Built without values, so that nothing draws on torch's global generator."""
+    import torchvision  # takes seconds, and scoring does without it
+
     with torch.device("meta"):
-        network: nn.Module = BUILDERS[architecture](num_classes=1)
+        network: nn.Module = torchvision.models.get_model(ARCHITECTURES[architecture], num_classes=1)
     return network
 
 
@@ -69,12 +68,6 @@ def backbone_of(architecture: str, weights: Weights, source: str) -> dict[str, T
     return {name: value.float().contiguous() for name, value in found.items()}
 
 
-def trained_network(architecture: str, weights: Weights) -> nn.Module:
-    network = _skeleton(architecture)
-    network.load_state_dict(weights, assign=True)
-    return network.eval()
-
-
 def as_input(tiles: RGB | Tensor, device: torch.device) -> Tensor:
     """The one path from stored pixels to a classifier's input."""
     return standardised(as_pixels(tiles, device))
@@ -86,55 +79,37 @@ def as_pixels(tiles: RGB | Tensor, device: torch.device) -> Tensor:
 
 
 def standardised(pixels: Tensor) -> Tensor:
-    mean, std = (255 * pixels.new_tensor(values).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
+    # Whole rows of them, since torch is several times slower in runs of three values.
+    width = pixels.shape[-1]
+    mean, std = (255 * pixels.new_tensor(each).repeat(width, 1).T[:, None] for each in (IMAGENET_MEAN, IMAGENET_STD))
     return (pixels - mean).div_(std)
 
 
 class TileScorer(Protocol):
     device: torch.device
+    is_thread_safe: bool
 
-    def score(self, pixels: RGB) -> Tensor:
+    def score(self, pixels: RGB | Tensor) -> Tensor:
         """One logit for each tile."""
 
 
-class Scorer(nn.Module):
-    """A frozen copy of a network, with batch norm folded into its convolutions. Gives one logit per tile."""
+class Scorer:
+    """A frozen copy of a network, or of its weights. Gives one logit per tile."""
 
-    def __init__(self, network: nn.Module, device: torch.device) -> None:
-        super().__init__()
-        network = copy.deepcopy(network).eval()
-        _fold_batch_norms(network)
-        layers = dict(network.named_children())
-        head = layers.pop(HEAD)
-        layers.pop("avgpool", None)
-        assert isinstance(head, nn.Linear)
-        self.trunk = nn.Sequential(*layers.values())  # ends at layer4 or conv5
-        self.head = head
+    is_thread_safe = True
+
+    def __init__(self, network: nn.Module | Weights, device: torch.device) -> None:
+        self.network = FrozenNetwork(network.state_dict() if isinstance(network, nn.Module) else network, device)
         self.device = device
-        self.requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def logits_of(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.head(features.mean(dim=(2, 3)))
-        return logits[:, 0]
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)[:, 0]
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.logits_of(self.trunk(inputs))
-
-    def score(self, pixels: RGB) -> Tensor:
-        return self.forward(as_input(pixels, self.device))
+    def score(self, pixels: RGB | Tensor) -> Tensor:
+        return self(as_input(pixels, self.device))
 
     def silenced(self, inputs: Tensor, masks: Tensor) -> Tensor:
         """The logits with the stem's activations zeroed under `masks`, which is (tiles, height, width)."""
-        pooling = next(place for place, layer in enumerate(self.trunk) if isinstance(layer, nn.MaxPool2d))
         # The stem has a stride of 2, and its units are centred on the even pixels.
-        stem = self.trunk[:pooling](inputs) * ~masks[:, None, ::2, ::2]
-        return self.logits_of(self.trunk[pooling:](stem))
-
-
-def _fold_batch_norms(network: nn.Module) -> None:
-    # In these four networks a batch norm is always registered right after the convolution that feeds it.
-    for parent in list(network.modules()):
-        for (name, layer), (next_name, next_layer) in itertools.pairwise(list(parent.named_children())):
-            if isinstance(layer, nn.Conv2d) and isinstance(next_layer, nn.BatchNorm2d):
-                setattr(parent, name, fuse_conv_bn_eval(layer, next_layer))
-                setattr(parent, next_name, nn.Identity())
+        stem = self.network.stem(inputs) * ~masks[:, None, ::2, ::2]
+        return self.network.head(self.network.stages(stem))[:, 0]

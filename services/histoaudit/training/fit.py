@@ -16,10 +16,10 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.model_card import Validation
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.core.recipes import Selection
-from histoaudit.imaging.batches import in_order
 from histoaudit.imaging.codec import decode
+from histoaudit.models import passes
 from histoaudit.models.feeding import EncodedImages, decoded_on_device, decoded_on_host, prefetched
-from histoaudit.models.networks import Scorer, Weights, as_input, new_network
+from histoaudit.models.networks import Scorer, Weights, new_network
 from histoaudit.training.state import Checkpoints, Fitted, TrainingState
 from histoaudit.training.steps import Learner
 
@@ -66,7 +66,7 @@ def fit(
         for done, tiles in zip(state.rounds(len(batches), on_progress), pixels, strict=True):
             learner.step(tiles, training.labels[batches[done]], flips[done])
             if (step := done + 1) % schedule.validate_every_batches == 0 or step % steps_per_epoch == 0:
-                state.validated(_validate(network, validation, step, schedule.select, device, threads))
+                state.validated(_validate(network, validation, step, schedule.select, device))
     return state.fitted()
 
 
@@ -91,12 +91,12 @@ def balanced_batches(labels: NDArray[np.bool_], schedule: Schedule, rng: np.rand
 
 @torch.no_grad()
 def _validate(
-    network: nn.Module, tiles: LabelledTiles, step: int, select: Selection, device: torch.device, threads: int
+    network: nn.Module, tiles: LabelledTiles, step: int, select: Selection, device: torch.device
 ) -> Validation:
     scorer = Scorer(network, device)
-    rows = in_order(len(tiles.labels), tiles.size_px, device.type == "cuda")
-    batches = prefetched(decoded_on_host(tiles.images, decode, device), rows, device, threads)  # as they are scored
-    logits = torch.cat([scorer(as_input(batch, device)) for batch in batches])
+    load, size = decoded_on_host(tiles.images, decode, device), passes.batch_size(tiles.size_px, device, True)
+    scoring = passes.Pass("fp32", load, lambda pixels, _: scorer.score(pixels), device, size, is_thread_safe=True)
+    logits = torch.cat(list(scoring.over(range(len(tiles.labels)))))
     loss = binary_cross_entropy_with_logits(logits, logits.new_tensor(tiles.labels)).item()
     if not math.isfinite(loss):
         raise InputError("Training diverged. Lower training.learning_rate.", "diverged")

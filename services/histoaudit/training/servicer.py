@@ -17,7 +17,7 @@ from histoaudit.core.store import Store
 from histoaudit.core.tile_lists import TileList
 from histoaudit.models.checkpoints import put_weights
 from histoaudit.models.device import find_device
-from histoaudit.models.networks import BUILDERS, IMAGENET_MEAN, IMAGENET_STD, Weights
+from histoaudit.models.networks import ARCHITECTURES, IMAGENET_MEAN, IMAGENET_STD, Weights
 from histoaudit.training.fit import LabelledTiles, Schedule, fit
 from histoaudit.training.head_servicer import HeadServicer
 from histoaudit.training.state import Checkpoints
@@ -41,8 +41,10 @@ class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):
         self, request: pb.TrainModelRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.TrainModelResponse]:
         def work(store: Store, on_progress: OnProgress) -> Outcome:
-            if request.architecture not in BUILDERS:
-                raise InputError(f"architecture must be one of {', '.join(BUILDERS)}.", "invalid_value", "architecture")
+            if request.architecture not in ARCHITECTURES:
+                raise InputError(
+                    f"architecture must be one of {', '.join(ARCHITECTURES)}.", "invalid_value", "architecture"
+                )
             recipe = from_field(request, "recipe", TrainingRecipe)
             inputs = {
                 name: getattr(request, name) for name in ("initial_weights", "training_tiles", "validation_tiles")

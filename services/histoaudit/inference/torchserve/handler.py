@@ -66,7 +66,7 @@ class _Worker:
             self._network = lambda pixels, _: encoder(pixels)
         elif self._network is None:
             scorers = [read_model(store, key, [contents.code_sha256]).scorer(device) for key in contents.models]
-            self._network = functools.partial(median_logits, scorers)
+            self._network = lambda pixels, silenced: median_logits(scorers, pixels, silenced).cpu().numpy()
         return self._network
 
 
