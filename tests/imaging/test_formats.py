@@ -21,7 +21,7 @@ from histoaudit.api import InputError, tile_slides
 from histoaudit.core.errors import SlideError
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import open_slide, read_header
-from histoaudit.tiling import cutting
+from histoaudit.tiling import shares
 from histoaudit.tiling.grid import plan_grid
 from tests.support import slides
 from tests.support.drawings import geojson, square
@@ -316,7 +316,7 @@ def test_a_missing_or_implausible_pixel_size_names_the_override_which_works(mpp,
 
 
 def test_a_level_a_little_over_four_times_smaller_is_used_and_places_stay_in_level_0(tmp_path, monkeypatch):
-    monkeypatch.setattr(cutting, "BLOCK_SIDE_PX", 128)
+    monkeypatch.setattr(shares, "BLOCK_SIDE_PX", 128)
     pixels = np.tile(skin(), (3, 3, 1))[:1283, :1283]
     marked = reduced(pixels[:1280, :1280], 4) // np.uint8([1, 2, 1])  # so that the level tells on itself
     path = write_aperio(tmp_path / "a.svs", [pixels, marked])

@@ -13,6 +13,8 @@ from histoaudit.imaging import leftovers
 from histoaudit.imaging.resizing import resized
 from histoaudit.imaging.slides import open_slide
 from histoaudit.phantom.files import write_svs
+from histoaudit.tiling import shares
+from histoaudit.tiling.grid import Grid
 from tests.support.slides import skin
 
 
@@ -40,3 +42,16 @@ def test_a_whole_factor_is_reduced_as_pillow_does(seed, size_px, factor):
     square = np.random.default_rng(seed).integers(256, size=(side, side + 5, 3), dtype=np.uint8)[:, :side]
 
     np.testing.assert_array_equal(resized(square, size_px), Image.fromarray(square).reduce(factor))
+
+
+@given(st.integers(0, 10_000), st.integers(1, 40), st.integers(1, 40), st.sampled_from([64, 512, 4096]))
+def test_shares_hold_each_place_once_and_little_to_read(seed, columns, rows, side_px):
+    rng = np.random.default_rng(seed)
+    glass = rng.random((rows, columns)) < rng.random()
+
+    found = list(shares.shares(Grid(0.5, side_px, columns, rows, 0, 1.0), glass))
+
+    places = [(run.row, column, run.is_glass) for share in found for run in share for column in run.columns]
+    assert sorted(places) == [(*place, is_glass) for place, is_glass in np.ndenumerate(glass)]
+    to_read = [sum(len(run.columns) for run in share if not run.is_glass) * side_px**2 for share in found]
+    assert max(to_read) < shares.SHARE_PIXELS + side_px * max(side_px, shares.BLOCK_SIDE_PX)

@@ -13,11 +13,10 @@ MIN_CONTRAST_SHARE = 0.05  # of the grey range, between the 1st and 99th percent
 
 def rejection(tile: RGB) -> str | None:
     """Why the tile is dropped, or None if it is kept."""
-    counts = _histogram(grey_levels(tile).ravel())
-    pixels = counts.sum()
-    if counts[BACKGROUND_GREY:].sum() > MAX_BACKGROUND_SHARE * pixels:
+    grey = grey_levels(tile).ravel()
+    if np.count_nonzero(grey >= BACKGROUND_GREY) > MAX_BACKGROUND_SHARE * grey.size:
         return "background"
-    dark, bright = np.searchsorted(counts.cumsum(), [0.01 * pixels, 0.99 * pixels])
+    dark, bright = np.searchsorted(_histogram(grey).cumsum(), [0.01 * grey.size, 0.99 * grey.size])
     return "low_contrast" if bright - dark < MIN_CONTRAST_SHARE * 255 else None
 
 

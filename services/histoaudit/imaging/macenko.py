@@ -92,13 +92,13 @@ def _fit(densities: Floats, spare: Floats) -> Stains:
 
 
 def _concentrations(densities: Floats, out: Floats, directions: Matrix) -> Floats:
-    _project(densities, _single(np.linalg.pinv(directions)), out)
+    _project(densities, _single(_unmixing(directions)), out)
     return out
 
 
 def _remixed(densities: Floats, source: Stains, target: Stains) -> NDArray[np.uint8]:
     rescaled = target.directions * (target.max_concentration / source.max_concentration)
-    return _mixed_levels(densities, _single(rescaled @ np.linalg.pinv(source.directions)))
+    return _mixed_levels(densities, _single(rescaled @ _unmixing(source.directions)))
 
 
 def _stain_directions(densities: Floats, spare: Floats) -> Matrix:
@@ -118,6 +118,11 @@ def _direction_of(order: float) -> tuple[float, float]:
     """The inverse of the rising order of `_order_angles`."""
     minor = 1 - abs(order)
     return minor, math.copysign(1 - abs(minor), order)
+
+
+def _unmixing(directions: Matrix) -> Matrix:
+    """From densities to concentrations, by least squares."""
+    return np.linalg.solve(directions.T @ directions, directions.T)
 
 
 def _single(matrix: Matrix) -> Floats:

@@ -16,6 +16,7 @@ from histoaudit.core.errors import SlideError
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.damage import as_slide_error, check_jpeg
 from histoaudit.imaging.header import MAX_PIXELS_AT_ONCE, Slide, not_brightfield, on_white, too_large_at_once
+from histoaudit.imaging.leftovers import Leftovers
 from histoaudit.imaging.tiff_levels import TiffLevel
 
 PLAIN_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
@@ -58,6 +59,7 @@ class TileFolder(Slide):
         self.width_px = self._columns * self.tile_file_px
         self.height_px = math.ceil(len(paths) / self._columns) * self.tile_file_px
         self.compression, self.has_colour_profile = first.compression, first.has_colour_profile
+        self._leftovers = Leftovers()
 
     def read(self, x_level0: int, y_level0: int, level: int, width_px: int, height_px: int) -> RGB:
         x, y, side = x_level0, y_level0, self.tile_file_px
@@ -74,9 +76,9 @@ class TileFolder(Slide):
                     max(y, top),
                     min(y + height_px, top + side),
                 )
-                region[y0 - y : y1 - y, x0 - x : x1 - x] = self._tile(number)[
-                    y0 - top : y1 - top, x0 - left : x1 - left
-                ]
+                tile = self._leftovers.take(number, (x1 - x0) * (y1 - y0), self._tile)
+                part = tile[y0 - top : y1 - top, x0 - left : x1 - left]
+                region[y0 - y : y1 - y, x0 - x : x1 - x] = part
         return region
 
     def _tile(self, number: int) -> RGB:

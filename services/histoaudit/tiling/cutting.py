@@ -1,4 +1,4 @@
-"""Cuts a slide into filtered, normalised and encoded tiles, a block at a time."""
+"""Cuts a slide into filtered, normalised and encoded tiles."""
 
 import itertools
 import zlib
@@ -24,10 +24,11 @@ from histoaudit.imaging.reference import to_stains
 from histoaudit.imaging.resizing import resized
 from histoaudit.imaging.slides import Slide
 from histoaudit.tiling.glass import Glass, find_glass
-from histoaudit.tiling.grid import Grid, runs
+from histoaudit.tiling.grid import Grid
+from histoaudit.tiling.shares import Run, shares
 from histoaudit.tiling.survey import TileSurvey, survey_glass, survey_tile
 
-BLOCK_SIDE_PX = 3072  # one thread's task
+SHARES_AHEAD = 2  # for each thread
 THUMBNAIL_SIDE_PX = 1024
 THUMBNAIL_SAMPLES = 4  # per thumbnail pixel and axis
 DARK_FIELD_GREY = 32
@@ -59,15 +60,14 @@ class Cutter:
         self._cell_px = int(np.clip(THUMBNAIL_SIDE_PX // max(grid.columns, grid.rows), 1, recipe.size_px))
         self.thumbnail = np.empty((grid.rows * self._cell_px, grid.columns * self._cell_px, 3), np.uint8)
 
-    def tiles(self, pool: Executor, ahead: int) -> Iterator[Tile]:
-        step = max(1, BLOCK_SIDE_PX // self.grid.side_level_px)
+    def tiles(self, pool: Executor, threads: int) -> Iterator[Tile]:
         if not self._mark:  # which could turn glass into a kept tile
-            self._glass = find_glass(self.slide, self.grid, pool, ahead)
+            self._glass = find_glass(self.slide, self.grid, pool, threads)
         if self.recipe.stain == "macenko_per_slide":
-            self._slide_stains = self._fit_slide(pool, ahead)
-        blocks = itertools.product(runs(self.grid.rows, step), runs(self.grid.columns, step))
-        for block in map_ahead(pool, self._cut_block, blocks, ahead):
-            yield from block
+            self._slide_stains = self._fit_slide(pool, threads)
+        work = shares(self.grid, self._glass.certain if self._glass else None)
+        for tiles in map_ahead(pool, self._cut_share, work, SHARES_AHEAD * threads):
+            yield from tiles
         self._require_bright_field()
 
     def _fit_slide(self, pool: Executor, ahead: int) -> macenko.Stains:
@@ -90,15 +90,10 @@ class Cutter:
         except macenko.StainFitError:
             raise SlideError("does not show two stains. Check that it shows H&E tissue.", "no_tiles") from None
 
-    def _cut_block(self, block: tuple[range, range]) -> list[Tile]:
-        """A row at a time, so that a thread holds few pixels, and in each row only the runs that are not glass."""
-        rows, columns = block
-        glass, tiles = self._glass, []
-        for row in rows:
-            certain = glass.certain[row] if glass else np.zeros(columns.stop, bool)
-            for is_glass, group in itertools.groupby(columns, certain.item):
-                run = list(group)
-                tiles += self._skip_run(glass.colours, row, run) if glass and is_glass else self._cut_run(row, run)
+    def _cut_share(self, share: list[Run]) -> list[Tile]:
+        tiles = []
+        for run in share:
+            tiles += (self._skip_run if run.is_glass else self._cut_run)(run.row, run.columns)
         return tiles
 
     def _cut_run(self, row: int, columns: list[int]) -> list[Tile]:
@@ -115,8 +110,9 @@ class Cutter:
             if not self.slide.tile_files or self.slide.tile_file_at(x, y) is not None
         ]
 
-    def _skip_run(self, colours: RGB, row: int, columns: list[int]) -> list[Tile]:
-        side = self.grid.side_level0_px
+    def _skip_run(self, row: int, columns: list[int]) -> list[Tile]:
+        assert self._glass
+        colours, side = self._glass.colours, self.grid.side_level0_px
         self._thumbnail_of(row, columns)[:] = colours[row, columns].repeat(self._cell_px, 0)
         return [
             Tile(column * side, row * side, "background", None, b"", self._glass_survey(colours[row, column]))

@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 import grpc
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -105,14 +106,13 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
                     yield {"x": tile.x_level0, "y": tile.y_level0, "image": image, "variant": name}
 
         pack, located = put_pack(store, images(), "tile", digest, TILE_PACK_SCHEMA)
-        table = pd.DataFrame(positions, columns=["x", "y", "status", "stains"])
-        for name, rows in zip(TILE_VARIANTS, zip(*pack_rows, strict=True), strict=True):
-            table[locator_columns(name)[1:]] = (
-                located.drop(columns="tile_object").reindex(rows, fill_value=0).to_numpy()
-            )
+        columns = dict(zip(("x", "y", "status", "stains"), map(list, zip(*positions, strict=True)), strict=True))
+        ranges = np.vstack([located[locator_columns("tile")[1:]].to_numpy(np.int64), (0, 0, 0)])  # -1 is this last row
+        for name, rows in zip(TILE_VARIANTS, np.transpose(pack_rows), strict=True):
+            columns |= zip(locator_columns(name)[1:], ranges[rows].T, strict=True)
         objects = {
             "tiles": pack,
-            "grid": put_table(store, table, "tile_grid", digest),
+            "grid": put_table(store, pd.DataFrame(columns), "tile_grid", digest),
             "thumbnail": store.put(encode(cutter.thumbnail, "jpeg"), "jpg", digest),
             "fingerprint": store.put(fingerprint(cutter.slide, cutter.thumbnail), "grey", digest),
         }

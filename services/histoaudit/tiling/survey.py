@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from histoaudit.core.recipes import BACKGROUND_GREY, TileRecipe
 from histoaudit.imaging import macenko
 from histoaudit.imaging.arrays import RGB, Mask
+from histoaudit.imaging.compiled import compiled
 from histoaudit.imaging.filters import grey_levels, tissue_mask
 from histoaudit.imaging.slides import Slide
 from histoaudit.tiling.grid import Grid
@@ -49,12 +51,27 @@ def _stride(size_px: int, grid: Grid) -> int:
 
 def _detail(tile: RGB) -> tuple[float, float]:
     """Fine against coarse contrast, and steps on JPEG's block edges against those between. Both are log ratios."""
-    grey = grey_levels(tile[:DETAIL_PX, :DETAIL_PX]).astype(np.float32)
-    both_ways = np.concatenate([grey, grey.T])
-    fine, coarse = np.abs(np.diff(both_ways, 2)).mean(), np.abs(both_ways[:, 4:] - both_ways[:, :-4]).mean()
-    steps = np.abs(np.diff(both_ways)).mean(axis=0)
+    grey = grey_levels(tile[:DETAIL_PX, :DETAIL_PX])
+    fine, coarse, steps = _differences(np.concatenate([grey, grey.T], axis=1))
     on_edges = steps[JPEG_BLOCK_PX - 1 :: JPEG_BLOCK_PX].mean()
     return float(np.log((fine + 0.1) / (coarse + 0.1))), float(np.log((on_edges + 0.1) / (steps.mean() + 0.1)))
+
+
+@compiled
+def _differences(grey: NDArray[np.uint8]) -> tuple[float, float, NDArray[np.float64]]:
+    """Mean absolute differences down the columns: the second, that over four rows, and the first after each row."""
+    rows, columns = grey.shape
+    fine, coarse, steps = 0, 0, np.zeros(rows - 1)
+    for y in range(rows - 1):
+        step = 0
+        for x in range(columns):
+            step += int(abs(np.int32(grey[y + 1, x]) - np.int32(grey[y, x])))
+        for x in range(columns if y + 2 < rows else 0):
+            fine += int(abs(np.int32(grey[y + 2, x]) - 2 * np.int32(grey[y + 1, x]) + np.int32(grey[y, x])))
+        for x in range(columns if y + 4 < rows else 0):
+            coarse += int(abs(np.int32(grey[y + 4, x]) - np.int32(grey[y, x])))
+        steps[y] = step / columns
+    return fine / ((rows - 2) * columns), coarse / ((rows - 4) * columns), steps
 
 
 @dataclass
