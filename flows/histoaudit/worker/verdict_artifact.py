@@ -73,7 +73,7 @@ def _line(check: Check) -> str:
 def _as_text(text: str) -> str:
     """A code span, since Prefect's UI makes links even of escaped text."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {' '.join(text.split())} {fence}"
+    return f"{fence} {' '.join(text.split())} {fence}" if text.strip() else ""
 
 
 def _words(code: str) -> str:
