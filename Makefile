@@ -8,6 +8,11 @@ LOAD_SECONDS ?= 300
 CHAOS_RUNS ?= 10
 CHAOS_SEED ?= 1
 PEERS := .venv/peers
+IMAGES ?= gateway tiling statistics prefect training inference attribution segmentation worker torchserve
+IMAGE_PREFIX ?= histoaudit-
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+# Or: buildah build --layers --format docker
+BUILDER ?= docker build
 SEGMENTER := out/consep.safetensors
 SITE_PACKAGES = $$($(abspath $(BIN))/python -c 'import site; print(site.getsitepackages()[0])')
 # googleapis-common-protos ships operations.proto under another name.
@@ -22,7 +27,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools nuclei bench bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools images test-images nuclei bench bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -86,6 +91,17 @@ $(TOOLS):
 	@if command -v micromamba >/dev/null; then \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --channel conda-forge $(TOOL_PACKAGES); \
 	else echo "micromamba is missing, so these were not installed: $(TOOL_PACKAGES)."; fi
+
+images:
+	set -e; for name in $(IMAGES); do \
+		$(BUILDER) --file deploy/Dockerfile --target $$name --tag $(IMAGE_PREFIX)$$name:$(TAG) $(BUILD_OPTIONS) .; \
+	done
+
+# It needs root, and builds Debian itself, so it needs neither an engine nor a registry.
+test-images: install tools
+	command -v buildah && command -v debootstrap \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends buildah debootstrap netavark; }
+	$(BIN)/pytest -m images tests/deploy/test_images.py
 
 nuclei: $(SEGMENTER)
 	$(BIN)/python -m benchmarks.nuclei_accuracy $(SEGMENTER)
