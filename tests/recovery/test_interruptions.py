@@ -94,7 +94,7 @@ def test_a_frozen_workers_study_goes_to_another_and_the_first_lets_go_when_it_wa
         command = [HISTOAUDIT, "serve", "worker", "--listen", "127.0.0.1:0"]
         workers = {log: stack.enter_context(running(command, env, log)) for log in logs}
         for log, worker in workers.items():
-            wait_for(lambda log=log: logged(log, "serving"), worker, log, 600)
+            wait_for(lambda log=log: "Serving worker" in log.read_text(), worker, log, 600)
         run = (api := PrefectApi(prefect.api_url, prefect.auth_string)).start_study("small", "local")
         until(lambda: list(tmp_path.glob("store/local/checkpoints/[!.]*")), 600)
         second, first = sorted(logs, key=lambda log: len(logged(log, "operation_taken")))
