@@ -29,7 +29,7 @@ CONTROLLERS = (
 def helm(*arguments, values=None, kubeconfig=os.devnull):
     """Never with the developer's own cluster."""
     command = [program("helm"), *map(str, arguments), *(["--values", "-"] if values else [])]
-    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(kubeconfig)}
+    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(kubeconfig), "HELM_QPS": "500"}
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, env=env, timeout=300)
 
 

@@ -26,6 +26,8 @@ from tests.support.needs import program
 from tests.support.servers import answers, wait_for
 
 COMPONENTS = ("s3", "postgresql", "prefect", *SERVICES, "gateway", "worker", "certificate", "test")
+PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
+UNUSED = ("*.a", "terminfo", "man", "locale", "*doc")  # of the files beside PostgreSQL's
 
 
 class Kubelet(ExitStack):
@@ -79,7 +81,8 @@ class Pod(ExitStack):
 
     def wait_until_ready(self):
         wait_for(self._listens, self.process, self.log(), 600)  # cheaper than a probe
-        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        handlers = {str(self.main[name].get("exec") or self.main[name]["httpGet"]): name for name in PROBES}
+        for probe in handlers.values():
             wait_for(lambda probe=probe: self.passes(probe) or time.sleep(2), self.process, self.log(), 600)
 
     def finish(self):
@@ -172,7 +175,7 @@ class Pod(ExitStack):
         """PostgreSQL refuses to run as root, and another user may be unable to enter this checkout."""
         tools, image = Path(program("postgres")).parents[1], self.folder / "image"
         for folder in ("lib", "share"):
-            shutil.copytree(tools / folder, image / folder, symlinks=True, ignore=shutil.ignore_patterns("*.a", "man"))
+            shutil.copytree(tools / folder, image / folder, symlinks=True, ignore=shutil.ignore_patterns(*UNUSED))
         (image / "bin").mkdir()
         for each in ("initdb", "postgres", "pg_isready", "pg_dump", "pg_restore"):
             shutil.copy(tools / "bin" / each, image / "bin")
