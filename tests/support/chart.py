@@ -26,10 +26,11 @@ CONTROLLERS = (
 )
 
 
-def helm(*arguments, values=None, kubeconfig=os.devnull):
+def helm(*arguments, values=None, kubeconfig=None):
     """Never with the developer's own cluster."""
     command = [program("helm"), *map(str, arguments), *(["--values", "-"] if values else [])]
-    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(kubeconfig), "HELM_QPS": "500"}
+    env = {"PATH": os.environ["PATH"], "KUBECONFIG": str(kubeconfig or os.devnull), "HELM_QPS": "500"}
+    env |= {"KUBECACHEDIR": str(kubeconfig.with_name("cache"))} if kubeconfig else {}
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, env=env, timeout=300)
 
 
