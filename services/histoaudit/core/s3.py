@@ -14,6 +14,8 @@ from urllib3.exceptions import HTTPError
 from histoaudit.core.errors import InputError, UnavailableError
 from histoaudit.core.settings import Settings
 
+PART_BYTES = 16 << 20  # the client's own 5 MiB cost a quarter more time
+MAX_PARTS = 10_000
 REMEDY_BY_CODE = {
     "NoSuchBucket": "Create the bucket, or correct its name.",
     "AccessDenied": "Check HISTOAUDIT_S3_ACCESS_KEY and what it may do.",
@@ -31,8 +33,9 @@ class S3Blobs:
         self._client = s3_client(url, settings)
 
     def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
+        part_bytes = max(PART_BYTES, size_bytes // MAX_PARTS + 1)
         with s3_errors(self._url):
-            self._client.put_object(self._bucket, self._prefix + key, data, size_bytes)
+            self._client.put_object(self._bucket, self._prefix + key, data, size_bytes, part_size=part_bytes)
 
     def create(self, key: str, data: bytes) -> None:
         with s3_errors(self._url):
