@@ -3,19 +3,23 @@
 import itertools
 
 import numpy as np
+import openslide
 import pytest
 import simplejpeg
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from histoaudit.core.errors import SlideError
 from histoaudit.imaging import leftovers
 from histoaudit.imaging.resizing import resized
 from histoaudit.imaging.slides import open_slide
 from histoaudit.phantom.files import write_svs
 from histoaudit.tiling import shares
 from histoaudit.tiling.grid import Grid
-from tests.support.slides import skin
+from tests.support.needs import shared
+from tests.support.slides import edited, skin, write_aperio
 
 
 @pytest.mark.parametrize(("room_tiles", "decoded_once"), [(100, True), (0, False)])
@@ -55,3 +59,31 @@ def test_shares_hold_each_place_once_and_little_to_read(seed, columns, rows, sid
     assert sorted(places) == [(*place, is_glass) for place, is_glass in np.ndenumerate(glass)]
     to_read = [sum(len(run.columns) for run in share if not run.is_glass) * side_px**2 for share in found]
     assert max(to_read) < shares.SHARE_PIXELS + side_px * max(side_px, shares.BLOCK_SIDE_PX)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_changed_jpeg2000_tile_is_read_or_refused_as_openslide_does(seed, tmp_path):
+    path, rng = tmp_path / "a.svs", np.random.default_rng(seed)
+    path.write_bytes(shared("slides/TCGA-5P-A9K0-01Z-00-DX1_2.svs").read_bytes())
+    with tifffile.TiffFile(path) as tiff, edited(path) as data:
+        start = tiff.pages.first.dataoffsets[0] + rng.integers(200 if seed % 2 else 5000)
+        data[start : start + 4] = rng.bytes(4)
+
+    with open_slide(path) as ours, openslide.OpenSlide(path) as oracle:
+        try:
+            expected = oracle.read_region((0, 0), 0, (240, 240)).convert("RGB")
+        except openslide.OpenSlideError:
+            with pytest.raises(SlideError, match="cannot be read"):
+                ours.read(0, 0, 0, 240, 240)
+        else:
+            np.testing.assert_array_equal(ours.read(0, 0, 0, 240, 240), expected)
+
+
+def test_a_jpeg2000_tile_that_claims_to_be_huge_is_not_decoded(tmp_path):
+    path = write_aperio(tmp_path / "a.svs", [skin(128, 128)], compression="aperio_jp2000_rgb")
+    with tifffile.TiffFile(path) as tiff, edited(path) as data:
+        start = tiff.pages.first.dataoffsets[0]
+        data[start + 8 : start + 16] = (50_000).to_bytes(4) * 2
+
+    with open_slide(path) as slide, pytest.raises(SlideError, match="larger than its header says"):
+        slide.read(0, 0, 0, 128, 128)

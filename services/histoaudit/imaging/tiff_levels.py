@@ -27,6 +27,7 @@ JPEG2000 = (
     COMPRESSION.APERIO_JP2000_YCBC,
 )
 LOSSLESS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.LZW, COMPRESSION.ZSTD)
+JPEG2000_START = b"\xff\x4f\xff\x51"  # then two short numbers, the width and the height
 JFIF_MARKER = b"\xff\xe0"
 ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # all but its last byte: 0 for RGB, 1 for YCbCr
 MAX_PAGES = 1000
@@ -57,8 +58,8 @@ class TiffLevel:
     def _is_plain_rgb(self) -> bool:
         page = self.page
         is_jpeg = page.compression == COMPRESSION.JPEG and page.photometric in COLORSPACES
-        is_lossless = page.compression in LOSSLESS and page.photometric == PHOTOMETRIC.RGB
-        return (is_jpeg or is_lossless) and (self._planes, page.samplesperpixel, page.bitspersample) == (1, 3, 8)
+        is_rgb = page.compression in (*LOSSLESS, COMPRESSION.APERIO_JP2000_RGB) and page.photometric == PHOTOMETRIC.RGB
+        return (is_jpeg or is_rgb) and (self._planes, page.samplesperpixel, page.bitspersample) == (1, 3, 8)
 
     def read(self, x: int, y: int, width: int, height: int) -> RGB:
         right, bottom = min(x + width, self.size_px[0]), min(y + height, self.size_px[1])
@@ -104,6 +105,8 @@ class TiffLevel:
         return pixels if pixels.shape[2] == 3 else on_white(Image.fromarray(pixels))
 
     def _samples(self, data: bytes, number: int) -> NDArray[np.uint8]:
+        if self.page.compression in JPEG2000 and data.startswith(JPEG2000_START):
+            self._require_no_larger(int.from_bytes(data[12:16]), int.from_bytes(data[8:12]))
         if self.page.compression != COMPRESSION.JPEG:
             return np.asarray(self.page.decode(data, number)[0], np.uint8)[0, ...]
         # The tables may lie apart from the tiles, and it may be left to the tags to say RGB or YCbCr.
@@ -111,11 +114,13 @@ class TiffLevel:
         if self._tags_overrule_jfif and is_rgb and data[2:4] == JFIF_MARKER:
             data = data[:2] + data[4 + int.from_bytes(data[4:6]) :]
         stream = data[:2] + ADOBE_MARKER + bytes([not is_rgb]) + tables + data[2:]
-        height, width = simplejpeg.decode_jpeg_header(stream)[:2]
-        if height > self._height or width > self._width:
-            raise ValueError("a tile is larger than its header says")
+        self._require_no_larger(*simplejpeg.decode_jpeg_header(stream)[:2])
         # Strict, as OpenSlide is: other decoders make up pixels for damaged data and say nothing.
         return np.asarray(simplejpeg.decode_jpeg(stream, "RGB" if self._planes == 1 else "GRAY", strict=True))
+
+    def _require_no_larger(self, height: int, width: int) -> None:
+        if height > self._height or width > self._width:
+            raise ValueError("a tile is larger than its header says")
 
     def _stored(self, number: int) -> bytes:
         offset, length = self.page.dataoffsets[number], self.page.databytecounts[number]
