@@ -204,7 +204,7 @@ def test_an_administrator_allows_scores_and_heatmaps_apart_and_predictions_say_s
     allow(admin, scoring=True)
     plain = scorer.result(operation := scorer.score(slide, model="bad"))
     allow(admin, scoring=True, heatmaps=True)
-    mapped = scorer.result(scorer.score(slide, model="bad"))
+    mapped = scorer.result(allowed := scorer.score(slide, model="bad"))
 
     assert plain.model.audit.verdict == pb.VERDICT_DECEPTIVE
     assert "deceptive. An administrator has allowed that: A trial." in plain.notices[0]
@@ -214,7 +214,16 @@ def test_an_administrator_allows_scores_and_heatmaps_apart_and_predictions_say_s
     for name in ("heatmap.png", "heatmap.geojson", "tiles.parquet"):
         with refused("FAILED_PRECONDITION", "not_shown_to_localise"):
             scorer.fetch(operation, name)
+    for less in ({"scoring": True}, {"heatmaps": True}, {}):
+        allow(admin, **less)
+        for name in ("heatmap.png", "heatmap.geojson", "tiles.parquet"):
+            with refused("FAILED_PRECONDITION", "allowance_ended"):
+                scorer.fetch(allowed, name)
+    allow(admin, scoring=True, heatmaps=True)
+    assert scorer.fetch(allowed, "heatmap.png").startswith(b"\x89PNG")
     gateway.register("bad", localises=False, verdict="deceptive", reason="Another model.")
+    with refused("FAILED_PRECONDITION", "allowance_ended"):
+        scorer.fetch(allowed, "heatmap.png")
     with refused("FAILED_PRECONDITION", "model_deceptive"):
         scorer.score(slide, model="bad")
 

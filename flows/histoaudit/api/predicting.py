@@ -9,7 +9,8 @@ import pandas as pd
 from histoaudit.api.batches import PathLike, each_file, require_distinct_stems
 from histoaudit.api.registry import open_registry
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder, require_file, write_atomically
+from histoaudit.core.files import atomic_write, make_output_folder, require_file, write_atomically
+from histoaudit.core.permits import FILE_ENDINGS, PREDICTION_FILE
 from histoaudit.core.places import Address, stem_of
 from histoaudit.core.predictions import Prediction, ScoredSlide
 from histoaudit.core.progress import Monitor, OnProgress
@@ -93,6 +94,6 @@ def _outlines_by_stem(
 def _write(scored: ScoredSlide, stem: Path) -> None:
     from histoaudit.api.scored_slides import regional_files
 
-    files = zip(("heatmap.png", "geojson", "parquet"), regional_files(scored), strict=True)
-    for ending, data in (*files, ("json", encode_json(scored.prediction, indent=2))):
-        write_atomically(stem.with_name(f"{stem.name}.{ending}"), data)
+    for name, parts in (regional_files(scored) | {PREDICTION_FILE: [encode_json(scored.prediction, indent=2)]}).items():
+        with atomic_write(stem.with_name(f"{stem.name}.{FILE_ENDINGS[name]}")) as file:
+            file.writelines(parts)

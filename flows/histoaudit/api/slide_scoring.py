@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-import pandas as pd
 import torch
 
-from histoaudit.api.scored_slides import beyond_scope, no_tiles, pooled, read_features
+from histoaudit.api.scored_slides import bag_sizes, beyond_scope, no_tiles, pooled, scored_feature_file
 from histoaudit.core.errors import said_of
 from histoaudit.core.places import Address
 from histoaudit.core.predictions import ScoredSlide
@@ -51,11 +51,20 @@ class SlideScorer:
     def score(
         self, path: Address, slide_mpp: float | None, annotation: Path | None, on_progress: OnProgress
     ) -> ScoredSlide:
+        if self._model.predictor.tiles:
+            scored = self._of_pixels(path, slide_mpp, annotation, on_progress)
+        else:
+            scored = scored_feature_file(
+                self._model, Path(path), slide_mpp, annotation, lambda features, rows: self._by_heads(features[rows])
+            )
+        return replace(scored, beyond_scope=beyond_scope(self._model.predictor, annotation))
+
+    def _of_pixels(
+        self, path: Address, slide_mpp: float | None, annotation: Path | None, on_progress: OnProgress
+    ) -> ScoredSlide:
         predictor, settings = self._model.predictor, self._settings
-        if predictor.tiles is None:
-            return self._score_file(Path(path), slide_mpp, annotation)
-        with opened_on_grid(path, predictor.tiles, slide_mpp) as (slide, grid):
-            cutter, shape = Cutter(slide, grid, predictor.tiles), (grid.rows, grid.columns)
+        with opened_on_grid(path, predictor.recipe, slide_mpp) as (slide, grid):
+            cutter, shape = Cutter(slide, grid, predictor.recipe), (grid.rows, grid.columns)
             wanted = inside_outlines(slide, grid, annotation, predictor) if annotation else np.ones(shape, bool)
 
             def kept() -> Iterator[Tile]:
@@ -72,28 +81,9 @@ class SlideScorer:
             if not parts:
                 raise no_tiles(predictor, annotation)
         corners, outputs = (np.concatenate(each) for each in zip(*parts, strict=True))
+        table, score = pooled(predictor, corners, self._by_heads(outputs) if self._heads else outputs)
         thumbnail = encode(cutter.thumbnail, "jpeg")
-        return ScoredSlide(
-            self._model,
-            *self._scores(corners, outputs),
-            grid.side_level0_px,
-            shape,
-            thumbnail,
-            slide.origin_px,
-            beyond_scope(self._model.predictor, annotation),
-        )
-
-    def _score_file(self, path: Path, slide_mpp: float | None, annotation: Path | None) -> ScoredSlide:
-        read, wanted = read_features(self._model.predictor, path, slide_mpp, annotation)
-        scores = self._scores(read.corners_level0[wanted], read.features[wanted].astype(np.float32))
-        return ScoredSlide(
-            self._model,
-            *scores,
-            read.side_level0_px,
-            read.grid_shape,
-            read.tile_map(),
-            beyond_scope=beyond_scope(self._model.predictor, annotation),
-        )
+        return ScoredSlide(self._model, table, score, grid.side_level0_px, shape, thumbnail, slide.origin_px)
 
     def _outputs(self, tiles: list[Tile]) -> tuple[np.ndarray, Floats]:
         """Their corners, and their scores or features."""
@@ -101,14 +91,10 @@ class SlideScorer:
         outputs = on_device(self._settings.device, self._settings.threads, lambda _: self._of_tiles(images))
         return np.array([(tile.x_level0, tile.y_level0) for tile in tiles]), outputs
 
-    def _scores(self, corners: np.ndarray, outputs: Floats) -> tuple[pd.DataFrame, float]:
-        """Each tile's, and the slide's."""
-        predictor, heads, settings = self._model.predictor, self._heads, self._settings
-        if heads is None:
-            return pooled(predictor, corners, outputs)
-        sizes = np.array([len(corners)]) if predictor.scores_bags else np.ones(len(corners), np.intp)
-        scores = on_device(settings.device, settings.threads, lambda _: heads.score(outputs, sizes))
-        return pooled(predictor, corners, scores)
+    def _by_heads(self, features: np.ndarray) -> Floats:
+        heads, sizes, settings = self._heads, bag_sizes(self._model.predictor, len(features)), self._settings
+        assert heads is not None
+        return on_device(settings.device, settings.threads, lambda _: heads.score(features.astype(np.float32), sizes))
 
 
 def _loaded(

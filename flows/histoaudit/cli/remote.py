@@ -15,6 +15,7 @@ from histoaudit.client import Operation
 from histoaudit.client.operations import Response
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.permits import FILE_ENDINGS
 from histoaudit.core.places import Address, stem_of
 from histoaudit.core.predictions import Prediction
 from histoaudit.core.preflight import Preflight
@@ -26,12 +27,6 @@ from histoaudit.core.study_result import StudyResult
 from histoaudit.v1 import gateway_pb2 as pb
 
 OPERATION_FILE = "operation.txt"
-ENDINGS_BY_RESULT = {
-    "tiles.parquet": "parquet",
-    "heatmap.png": "heatmap.png",
-    "heatmap.geojson": "geojson",
-    "prediction.json": "json",
-}
 
 
 def check_study(study: Path, out: Path | None, monitor: Monitor) -> Preflight:
@@ -98,7 +93,7 @@ def predict(
         )
         operation = gateway.score_slide(request)
         given = {file.name for file in finished(operation).files}
-        for name, ending in ENDINGS_BY_RESULT.items():
+        for name, ending in FILE_ENDINGS.items():
             file = out / f"{stem_of(path)}.{ending}"
             if name in given:
                 operation.fetch(name, file)

@@ -1,12 +1,15 @@
 """One operation in a worker's hands."""
 
+import io
 import threading
 from contextvars import ContextVar
 from pathlib import Path
+from typing import BinaryIO
 
 from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
 from histoaudit.core.operations import Progress, Started, StoredOperation, StoredResult, now
+from histoaudit.core.permits import Grant
 from histoaudit.core.progress import Monitor
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
@@ -54,8 +57,12 @@ class Job(Monitor):
             self._told = progress
 
     def keep(self, name: str, data: bytes, cached_as: str = "") -> None:
-        key = self.operation.store.put(data, Path(name).suffix[1:])
-        self.files[name] = StoredResult(key=key, size_bytes=len(data), cached_as=cached_as)
+        self.keep_file(name, io.BytesIO(data), cached_as)
+
+    def keep_file(self, name: str, file: BinaryIO, cached_as: str = "", grant: Grant | None = None) -> None:
+        size_bytes = file.seek(0, io.SEEK_END)
+        key = self.operation.store.put_file(file, Path(name).suffix[1:])
+        self.files[name] = StoredResult(key=key, size_bytes=size_bytes, cached_as=cached_as, grant=grant)
 
     def result_files(self) -> list[ResultFile]:
         return [

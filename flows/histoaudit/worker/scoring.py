@@ -1,17 +1,18 @@
 """Scores one slide through the tiling and inference services."""
 
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from histoaudit.api.scored_slides import beyond_scope, no_tiles, pooled, read_features, regional_files
+from histoaudit.api.scored_slides import bag_sizes, beyond_scope, no_tiles, pooled, regional_files, scored_feature_file
 from histoaudit.core.bags import put_bag_list, put_features
 from histoaudit.core.errors import HistoauditError, InputError, SlideError
 from histoaudit.core.gateway_messages import model_message
 from histoaudit.core.messages import to_message
-from histoaudit.core.permits import REGIONAL_FILES, Permit
+from histoaudit.core.permits import PREDICTION_FILE, Permit
 from histoaudit.core.predictions import ScoredSlide
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.registry import Registry
@@ -44,10 +45,12 @@ def score_slide(job: Job, workspace: Workspace, request: pb.ScoreSlideRequest) -
         scored = score(job, workspace, permit.model, request.slide, mpp, annotation)
     scored = replace(scored, beyond_scope=" ".join(notices))
     job.begin("Writing the results", 1)
-    job.keep("prediction.json", encode_json(scored.prediction, indent=2))
+    job.keep(PREDICTION_FILE, encode_json(scored.prediction, indent=2))
     if permit.gives_heatmaps:
-        for name, data in zip(REGIONAL_FILES, regional_files(scored), strict=True):
-            job.keep(name, data)
+        for name, parts in regional_files(scored).items():
+            with tempfile.TemporaryFile() as file:
+                file.writelines(parts)
+                job.keep_file(name, file, grant=permit.heatmap_grant(job.store))
     return pb.ScoreSlideResponse(
         **scored.prediction.model_dump(include={"score", "probability", "call", "positive_share", "tiles"}),
         model=model_message(permit),
@@ -102,15 +105,17 @@ def _of_feature_file(
 ) -> ScoredSlide:
     if len(slide.files) != 1:
         raise InputError(f"'{model.name}' takes one uploaded file of features. Give that.", "wrong_features", "slide")
-    read, wanted = read_features(model.predictor, workspace.local(slide.files[0].name), mpp, annotation)
-    features = put_features(job.store, {PLAIN: read.features}, slide.files[0].sha256)
-    scores = _by_heads(job, model, pd.DataFrame({"features_object": features, "features_row": np.flatnonzero(wanted)}))
-    tiles, score = pooled(model.predictor, read.corners_level0[wanted], scores)
-    return ScoredSlide(model, tiles, score, read.side_level0_px, read.grid_shape, read.tile_map())
+
+    def by_heads(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        key = put_features(job.store, {PLAIN: features}, slide.files[0].sha256)
+        return _by_heads(job, model, pd.DataFrame({"features_object": key, "features_row": rows}))
+
+    return scored_feature_file(model, workspace.local(slide.files[0].name), mpp, annotation, by_heads)
 
 
 def _by_heads(job: Job, model: RegisteredModel, located: pd.DataFrame) -> np.ndarray:
-    bags = located.assign(bag=0 if model.predictor.scores_bags else np.arange(len(located)))
+    sizes = bag_sizes(model.predictor, len(located))
+    bags = located.assign(bag=np.arange(len(sizes)).repeat(sizes))
     request = ScoreBagsRequest(heads=model.models, bags=put_bag_list(job.store, bags))
     return gather(fan_out("Scoring bags", [request]), "scores", "scores").to_numpy()
 

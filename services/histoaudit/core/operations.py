@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from pydantic import Field
 
 from histoaudit.core.errors import CallCancelledError, HistoauditError
+from histoaudit.core.permits import Grant
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.schema import Schema
 from histoaudit.core.statuses import status_of
@@ -58,6 +59,7 @@ class StoredResult(Schema):
     key: str
     size_bytes: int
     cached_as: str = ""  # the same bytes among a study's shared objects
+    grant: Grant | None = None
 
 
 class Ending(Schema):

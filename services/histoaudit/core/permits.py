@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from histoaudit.core.errors import InputError, RefusedError
 from histoaudit.core.registered_model import RegisteredModel
+from histoaudit.core.registry import Registry
 from histoaudit.core.results import INTERNAL
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store, digest_of
 
-REGIONAL_FILES = ("heatmap.png", "heatmap.geojson", "tiles.parquet")
+PREDICTION_FILE = "prediction.json"
+HEATMAP_FILE, GEOJSON_FILE, TILES_FILE = REGIONAL_FILES = "heatmap.png", "heatmap.geojson", "tiles.parquet"
+# What each of a gateway's files is called after the slide's stem, when it is written to a folder.
+FILE_ENDINGS = {HEATMAP_FILE: HEATMAP_FILE, GEOJSON_FILE: "geojson", TILES_FILE: "parquet", PREDICTION_FILE: "json"}
 WITHHELD = "No heatmap is given: the model has not been shown to localise."
 
 
@@ -16,6 +20,22 @@ class Allowance(Schema):
     scoring: bool = False
     heatmaps: bool = False
     reason: str = ""
+
+
+class Grant(Schema):
+    """Goes with a heatmap that rests on an allowance, and so may be fetched only while that lasts."""
+
+    model: str
+    allowance: str  # its key
+
+    def require_lasting(self, store: Store) -> None:
+        model = Registry(store).find(self.model)
+        if not (model and allowance_key(store, model) == self.allowance and Permit.of(store, model).gives_heatmaps):
+            raise RefusedError(
+                f"This file was made under an allowance for '{self.model}' that has ended. Ask an administrator.",
+                "allowance_ended",
+                "name",
+            )
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,12 @@ class Permit:
     @property
     def gives_heatmaps(self) -> bool:
         return self.scores and (self.model.localises or bool(self.allowance and self.allowance.heatmaps))
+
+    def heatmap_grant(self, store: Store) -> Grant | None:
+        """None if the audit alone lets it give heatmaps."""
+        if Permit(self.model, None).gives_heatmaps:
+            return None
+        return Grant(model=self.model.name, allowance=allowance_key(store, self.model))
 
     @property
     def notices(self) -> list[str]:

@@ -111,6 +111,8 @@ class GatewayServicer(Servicer, rpc.GatewayServiceServicer):
                 raise RefusedError(f"{WITHHELD} {remedy}", "not_shown_to_localise", "name")
             names = ", ".join(ending.files) or "none"
             raise NotFoundError(f"The operation has no such file. It has: {names}.", "unknown_result", "name")
+        if file.grant:
+            file.grant.require_lasting(self._own_store())
         current_call().notes["result"] = operation.store.digest_in(file.key)
         for offset in range(0, file.size_bytes, FETCH_BYTES):
             yield pb.FetchResultResponse(data=operation.store.get_range(file.key, offset, FETCH_BYTES))
