@@ -32,5 +32,5 @@ def test_a_predictions_heatmap_is_orange_above_the_threshold():
 
     picture = Image.open(io.BytesIO(heatmap_png(slide)))
 
-    red, _, blue, _ = picture.getpixel((picture.width * 2 // 3, picture.height // 2))
+    red, _, blue = picture.getpixel((picture.width * 2 // 3, picture.height // 2))
     assert red > blue + 100

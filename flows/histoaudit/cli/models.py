@@ -1,6 +1,7 @@
 """The commands that keep audited models, and score new slides with them."""
 
 import functools
+import gc
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -102,6 +103,7 @@ def predict(
     archived: Archived = False,
 ) -> None:
     """Score new slides with a registered model, and write their scores and heatmaps."""
+    gc.set_threshold(200_000)  # scoring leaves little garbage, and searching for it is a fifth of the start-up
     from histoaudit import api
     from histoaudit.cli import remote
     from histoaudit.cli.display import ProgressBars

@@ -24,6 +24,10 @@ SHOWN_TILE_PX = 256
 SHOWN_SLIDE_PX = 640
 
 
+def colours_of(shares: NDArray[Any], stops: Sequence[Sequence[int]] = SCORE_RGB) -> NDArray[np.uint8]:
+    return np.stack([np.interp(shares, [0, 0.5, 1], each) for each in np.transpose(stops)], axis=-1).astype(np.uint8)
+
+
 @dataclass(frozen=True)
 class SlideExhibit:
     name: str
@@ -53,9 +57,8 @@ class SlideExhibit:
         self, shares: NDArray[Any], shown: NDArray[np.bool_], stops: Sequence[Sequence[int]] = SCORE_RGB
     ) -> str:
         """One pixel per tile, which the page stretches over the tissue."""
-        colours = [np.interp(shares, [0, 0.5, 1], channel) for channel in np.transpose(stops)]
         pixels = np.zeros((*self.grid_shape, 4), np.uint8)
-        pixels[self.cells] = np.column_stack([*colours, 255 * shown])
+        pixels[self.cells] = np.column_stack([colours_of(shares, stops), 255 * shown])
         return data_uri(Image.fromarray(pixels), "png")
 
 

@@ -1,51 +1,80 @@
 """A scored slide as a picture and as QuPath GeoJSON. Both carry the model's verdict."""
 
 import io
+import math
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
+import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from scipy.special import expit
 
 from histoaudit.core.predictions import NOT_LOCALISING, ScoredSlide
-from histoaudit.report.drawing import SCORE_COLOURS, draw
-from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB
+from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB, colours_of
 from histoaudit.report.page import VERDICTS
 from histoaudit.study.outlines import tile_boxes
 from histoaudit.study.qupath import Feature, geojson_parts
 
-WIDTH_IN = 8
+PANEL_PX, TALLEST_PANEL_PX, MARGIN_PX = 680, 1360, 20
+SCALE_WIDTH_PX, BAR_WIDTH_PX, BAR_HEIGHT_PX = 180, 24, 300
+FONT_FILE, FONT_PX = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 22
 CAPTION_CHARACTERS = 120
+HEAT_OPACITY = 0.75
 
 
 def heatmap_png(slide: ScoredSlide) -> bytes:
-    audit, (rows, columns) = slide.model.audit, slide.grid_shape
-    margins = np.full(slide.grid_shape, np.nan)  # so that a colour always tells the call
-    cells = tuple(slide.tiles[axis] // slide.side_level0_px for axis in "yx")
-    margins[cells] = slide.tiles["score"] - slide.threshold_logit
-    tissue, extent = Image.open(io.BytesIO(slide.thumbnail)), (0, columns, rows, 0)
-    caption = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.model.scope, slide.beyond_scope]
-    caption += [NOT_LOCALISING] * (not slide.model.localises)
+    """Drawn with Pillow, since a Matplotlib figure takes as long as scoring dozens of tiles."""
+    audit, font = slide.model.audit, ImageFont.truetype(FONT_FILE, FONT_PX)
+    lines = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.model.scope, slide.beyond_scope]
+    lines += [NOT_LOCALISING] * (not slide.model.localises)
+    caption = _text("\n".join(textwrap.fill(line, CAPTION_CHARACTERS) for line in lines if line), font)
+    parts = [*_panels(slide), _scale(slide, font)]
+    width, height = sum(each.width + MARGIN_PX for each in parts) + MARGIN_PX, max(each.height for each in parts)
+    left, top = MARGIN_PX, caption.height + 2 * MARGIN_PX
+    picture = Image.new("RGB", (max(width, caption.width + 2 * MARGIN_PX), top + height + MARGIN_PX), "white")
+    picture.paste(caption, (MARGIN_PX, MARGIN_PX))
+    for part in parts:
+        picture.paste(part, (left, top + (height - part.height) // 2))
+        left += part.width + MARGIN_PX
+    picture.save(file := io.BytesIO(), "png", compress_level=1)
+    return file.getvalue()
 
-    def paint(figure: Figure) -> None:
-        plain, scored = figure.subplots(1, 2)
-        plain.imshow(tissue, extent=extent)
-        scored.imshow(tissue.convert("L"), cmap="gray", vmin=0, vmax=255, extent=extent)
-        heat = scored.imshow(
-            expit(margins), cmap=SCORE_COLOURS, vmin=0, vmax=1, alpha=0.75, extent=extent, interpolation="nearest"
-        )
-        bar = figure.colorbar(
-            heat, ax=scored, shrink=0.6, label=textwrap.shorten(f"Probability of {audit.positive}", 50)
-        )
-        bar.set_ticks([0, 0.5, 1], labels=["0", f"{expit(slide.threshold_logit):.3g}", "1"])
-        bar.ax.axhline(0.5, color="black")
-        for panel in (plain, scored):
-            panel.set_axis_off()
-        figure.suptitle("\n".join(textwrap.fill(line, CAPTION_CHARACTERS) for line in caption if line), fontsize=9)
 
-    return draw(paint, WIDTH_IN, 1.3 + min(2, max(0.5, rows / columns)) * WIDTH_IN * 0.43).png
+def _panels(slide: ScoredSlide) -> tuple[Image.Image, Image.Image]:
+    """The tissue, and the scores over it in grey. A colour always tells the call."""
+    rows, columns = slide.grid_shape
+    cell_px = min(PANEL_PX / columns, TALLEST_PANEL_PX / rows)
+    size = math.ceil(columns * cell_px), math.ceil(rows * cell_px)
+    tissue = Image.open(io.BytesIO(slide.thumbnail)).convert("RGB").resize(size, Image.Resampling.BILINEAR)
+    colours = colours_of(expit(slide.tiles["score"].to_numpy() - slide.threshold_logit))
+    cells = np.zeros((rows, columns, 4), np.uint8)
+    cells[tuple(slide.tiles[axis] // slide.side_level0_px for axis in "yx")] = np.insert(
+        colours, 3, 255 * HEAT_OPACITY, 1
+    )
+    heat = Image.fromarray(cells).resize(size, Image.Resampling.NEAREST)
+    return tissue, Image.alpha_composite(tissue.convert("L").convert("RGBA"), heat)
+
+
+def _scale(slide: ScoredSlide, font: ImageFont.FreeTypeFont) -> Image.Image:
+    label = _text(textwrap.shorten(f"Probability of {slide.model.audit.positive}", 50), font).rotate(90, expand=True)
+    scale = Image.new("RGB", (SCALE_WIDTH_PX, max(BAR_HEIGHT_PX + 2 * FONT_PX, label.height)), "white")
+    top, pen = (scale.height - BAR_HEIGHT_PX) // 2, ImageDraw.Draw(scale)
+    shares = np.linspace(1, 0, BAR_HEIGHT_PX)[:, None].repeat(BAR_WIDTH_PX, axis=1)
+    scale.paste(Image.fromarray(colours_of(shares)), (0, top))
+    scale.paste(label, (SCALE_WIDTH_PX - label.width, (scale.height - label.height) // 2))
+    for place, tick in enumerate(("1", f"{expit(slide.threshold_logit):.3g}", "0")):
+        y = top + place * BAR_HEIGHT_PX // 2
+        pen.line((0, y, BAR_WIDTH_PX + 4, y), "black", 2)
+        pen.text((BAR_WIDTH_PX + 8, y), tick, "black", font, "lm")
+    return scale
+
+
+def _text(text: str, font: ImageFont.FreeTypeFont) -> Image.Image:
+    *_, width, height = ImageDraw.Draw(Image.new("RGB", (0, 0))).textbbox((0, 0), text, font)
+    ImageDraw.Draw(image := Image.new("RGB", (int(width), int(height)), "white")).text((0, 0), text, "black", font)
+    return image
 
 
 def heatmap_geojson(slide: ScoredSlide) -> Iterator[bytes]:
