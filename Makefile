@@ -27,7 +27,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools images test-images nuclei bench bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools images test-images nuclei bench bench-gpu test-gpu bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -117,6 +117,15 @@ bench: install $(PEERS)
 $(PEERS): | install
 	$(BIN)/pip install --quiet --no-deps --target $@ pyvips==3.2.0 pyvips-binary==8.18.7 \
 		rapidstats==0.4.2 polars==2.2.0 polars-runtime-32==2.2.0
+
+# These two install nothing: a GPU host needs only torch, torchvision, numpy, numba, pyarrow and pytest.
+ON_GPU_HOST = PYTHONPATH=services $(or $(wildcard $(BIN)/python),$(PYTHON))
+
+bench-gpu:
+	$(ON_GPU_HOST) -m benchmarks.speed.gpu $(OPTIONS)
+
+test-gpu:
+	$(ON_GPU_HOST) -m pytest --noconftest tests/gpu/test_passes.py
 
 bench-limits: install
 	$(BIN)/python -m benchmarks.score_tables

@@ -101,10 +101,13 @@ class Gateway:
     def caller(self, role, tenant=TENANT):
         return Caller(self._channels.enter_context(open_channel(self.address, self.certificates.caller(role, tenant))))
 
-    def register(self, name=MODEL, tenant=TENANT, recipe=RECIPE, localises=True, within=None, **audit):
-        """A seeded ResNet-18 under the audit of a table. `audit` replaces fields of that audit."""
+    def register(self, name=MODEL, tenant=TENANT, recipe=RECIPE, localises=True, within=None, network=(), **audit):
+        """A seeded ResNet-18, or `network` (an architecture and a module), under the audit of a table.
+
+        `audit` replaces fields of that audit.
+        """
         store = self.store(tenant)
-        model = register(store, name, [put_network(store, recipe, 0)], recipe)
+        model = register(store, name, [put_network(store, recipe, 0, *network)], recipe)
         audit["checks"] = audit.get("checks", model.audit.checks) + [LOCALISED] * localises
         changes = {"audit": model.audit.model_copy(update=audit)}
         model = model.model_copy(update=changes | {"predictor": model.predictor.model_copy(update={"within": within})})

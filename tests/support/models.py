@@ -28,11 +28,12 @@ def put_manifest(store, stage, **objects):
     return Stage(stage, 1).run_once(store, objects, {}, lambda: Product(objects)).key
 
 
-def put_network(store, recipe, seed, architecture="resnet18"):
-    """Untrained, with its logits scaled to about 1."""
-    network = new_network(architecture, None, torch.Generator().manual_seed(seed))
-    with torch.no_grad():
-        network(torch.randn(8, 3, 64, 64, generator=torch.Generator().manual_seed(seed)))  # sets the batch norms
+def put_network(store, recipe, seed, architecture="resnet18", network=None):
+    """By default untrained, with its logits scaled to about 1."""
+    if network is None:
+        network = new_network(architecture, None, torch.Generator().manual_seed(seed))
+        with torch.no_grad():
+            network(torch.randn(8, 3, 64, 64, generator=torch.Generator().manual_seed(seed)))  # sets the batch norms
     fields = {"architecture": architecture, "tiles": recipe, "mean": IMAGENET_MEAN, "std": IMAGENET_STD, "seed": seed}
     untrained = {"training_tiles": 0, "validation_tiles": 0, "validations": [], "selected_step": 0, "device": "cpu"}
     card = ModelCard(initial_weights="random", training=TrainingRecipe(), **fields, **untrained)

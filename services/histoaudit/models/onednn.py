@@ -26,14 +26,11 @@ class FusedConvolution:
             weight = torch.ops.mkldnn._reorder_convolution_weight(self._weight, *self._geometry, inputs.shape)
             self._laid_out = inputs.shape[2:], weight
         inputs, convolve = inputs.contiguous(memory_format=torch.channels_last), torch.ops.mkldnn._convolution_pointwise
-        outputs: Tensor
         if shortcut is None:
-            outputs = convolve.default(
-                inputs, weight, self._bias, *self._geometry, "relu" if self._relu else "none", [], ""
-            )
+            operator, operands = convolve.default, [inputs]
+            fused: list[object] = ["relu" if self._relu else "none", [], ""]
         else:
-            after = "relu" if self._relu else None
-            outputs = convolve.binary(
-                inputs, shortcut, weight, self._bias, *self._geometry, "add", None, after, [], None
-            )
+            operator, operands = convolve.binary, [inputs, shortcut]
+            fused = ["add", None, "relu" if self._relu else None, [], None]
+        outputs: Tensor = operator(*operands, weight, self._bias, *self._geometry, *fused)
         return outputs

@@ -60,7 +60,7 @@ class Pass(Generic[Result]):
                 self.images_at_a_time //= 2
 
     def _results(self, batches: list[Rows]) -> Iterator[Result]:
-        if self.is_thread_safe and not is_accelerator(self.device) and len(batches) > 1:
+        if self.is_thread_safe and not is_accelerator(self.device):
             yield from on_each_core(lambda batch: self.run(self.load(batch), self.images_at_a_time), batches)
         else:
             with closing(prefetched(self.load, batches, self.device, torch.get_num_threads())) as loaded:
