@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from histoaudit.core.blobs import FolderBlobs
+from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 
 pytest_plugins = [
@@ -32,3 +33,8 @@ def own_registry(tmp_path, monkeypatch):
 @pytest.fixture
 def store(tmp_path):
     return Store(FolderBlobs(tmp_path / "store"), "local")
+
+
+@pytest.fixture(params=["folder", "s3"])
+def any_store(request, store):
+    return store if request.param == "folder" else Store.open(Settings(**request.getfixturevalue("s3_settings")))

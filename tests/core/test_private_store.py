@@ -1,5 +1,6 @@
 import hashlib
 import hmac
+import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,7 +23,8 @@ def test_processes_that_start_together_agree_on_one_secret_per_tenant(blobs):
     with ThreadPoolExecutor(8) as pool:
         found = set(pool.map(lambda _: Store(blobs, "north").pseudonym("patient", "P1"), range(8)))
 
-    assert found == {hmac.new(blobs.get("north/pseudonyms.key"), b'["patient", "P1"]', "sha256").hexdigest()}
+    secret = bytes.fromhex(json.loads(blobs.get("north/pseudonyms.key"))["hex"])
+    assert found == {hmac.new(secret, b'["patient", "P1"]', "sha256").hexdigest()}
     assert Store(blobs, "south").pseudonym("patient", "P1") not in found
     with pytest.raises(InputError):
         Store(blobs, "north").get("north/pseudonyms.key")

@@ -22,11 +22,6 @@ from tests.support.servers import free_port
 SLIDE = "ab" * 32
 
 
-@pytest.fixture(params=["folder", "s3"])
-def any_store(request, store):
-    return store if request.param == "folder" else Store.open(Settings(**request.getfixturevalue("s3_settings")))
-
-
 def test_an_object_is_named_by_its_bytes_under_its_slide(any_store):
     key = any_store.put(b"0123456789", "bin", SLIDE)
 

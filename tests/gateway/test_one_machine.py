@@ -357,6 +357,17 @@ def study(gateway, tmp_path_factory):
     return SimpleNamespace(folder=folder, spec=spec, rows=rows, request=request, auditor=auditor)
 
 
+def shared_objects_naming(gateway, patient):
+    store = gateway.store()
+
+    def text(key):
+        data = store.get(key)
+        return pd.read_parquet(io.BytesIO(data)).to_csv().encode() if key.endswith(".parquet") else data
+
+    keys = [key for folder in ("objects", "manifests", "failures") for key in store.keys(folder)]
+    return [key for key in keys if str(patient).encode() in text(key)]
+
+
 def test_a_study_runs_and_its_models_are_registered_and_score(gateway, prefect, study, admin, locally, tmp_path):
     operation = study.auditor.stub.StartStudy(pb.StartStudyRequest(study=study.request()))
     response = study.auditor.result(operation, pb.AuditResponse)
@@ -380,7 +391,10 @@ def test_a_study_runs_and_its_models_are_registered_and_score(gateway, prefect, 
     deleted = admin.stub.DeleteSlide(pb.DeleteSlideRequest(slide=pb.Slide(files=[slide])))
     assert deleted.kept_operations == [operation.name]
     assert not [each for each in stored(gateway) if slide.sha256 in str(each)]
+    assert shared_objects_naming(gateway, study.rows[-1]["patient"])
     admin.operations.DeleteOperation(lro.DeleteOperationRequest(name=operation.name))
+    assert not shared_objects_naming(gateway, study.rows[-1]["patient"])
+    assert admin.result(admin.score(admin.upload(study.folder / study.rows[2]["slide"]), model="tiny")).tiles
     assert not [each for each in stored(gateway) if each.stem in {file.sha256 for file in response.files}]
     assert prefect.artifacts(run) == []
     admin.upload(last)

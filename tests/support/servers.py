@@ -75,9 +75,9 @@ def minio_environment(secret):
 
 
 @contextmanager
-def running_minio(folder):
+def running_minio(folder, enter=(), disk=None):
     address, secret = f"127.0.0.1:{free_port()}", secrets.token_hex(12)
-    command = [program("minio"), "server", folder / "data", "--address", address, "--quiet"]
+    command = [*enter, program("minio"), "server", (disk or folder) / "data", "--address", address, "--quiet"]
     with running(command, minio_environment(secret), folder / "log") as process:
         wait_for(lambda: answers(f"http://{address}/minio/health/cluster"), process, folder / "log")
         yield address, secret

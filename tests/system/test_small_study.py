@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from histoaudit.api import run_study
+from histoaudit.api import gc, list_runs, register_model, run_study, verify_store
 from histoaudit.core.settings import SERVICES
 from histoaudit.core.store import encode_json
 from histoaudit.report.sharing import Pseudonyms
 from tests.support.cohorts import HOSTILE_SITE, edit_study
+from tests.support.damage import flip, manifests_by_stage
 from tests.support.needs import histoaudit, shared
 from tests.support.servers import free_port, services
 
@@ -136,22 +137,43 @@ def test_no_object_is_named_after_a_slide_or_patient(small_run):
     assert not [name for name in names if "phantom" in name]
 
 
-def test_a_second_run_computes_nothing_and_require_sets_the_exit_status(small_study, small_run):
-    before = small_run.report.with_name("audit.json").read_bytes()
-
+def test_a_second_run_computes_nothing_even_after_gc_and_require_sets_the_exit_status(small_study, small_run, tmp_path):
+    out = shutil.copytree(small_run.report.parent, tmp_path / "out")
+    before = (out / "audit.json").read_bytes()
+    assert gc(out, min_age_hours=0).removed  # the lists of tiles, which each run writes again
+    assert len(register_model(out, name="kept", task="tumour").models) == 2
     unused_proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
 
-    done = histoaudit(
-        "run", small_study, "--out", small_run.report.parent, "--require", "trustworthy", env=unused_proxy
-    )
+    done = histoaudit("run", small_study, "--out", out, "--require", "trustworthy", env=unused_proxy)
 
     assert done.returncode == 3, done.stderr
     assert f"Computed 0 steps and reused {small_run.computed_calls + small_run.reused_calls}" in done.stdout
-    assert small_run.report.with_name("audit.json").read_bytes() == before
+    assert "Computed anew" not in done.stdout
+    assert (out / "audit.json").read_bytes() == before
 
 
-def test_a_changed_claim_trains_nothing_again(small_study, small_run, tmp_path, monkeypatch):
-    monkeypatch.setenv("HISTOAUDIT_STORE", str(small_run.report.parent / "store"))
+def test_damaged_objects_are_made_anew_within_a_run(small_study, small_run, tmp_path):
+    out = shutil.copytree(small_run.report.parent, tmp_path / "out")
+    stages = manifests_by_stage(out / "store")
+    masks, tilings = stages["segmentation"][0], stages["tiling"]
+    tiles = pd.read_parquet(out / "scores.parquet")
+    flip(out / "store" / masks[1]["objects"]["index"])  # the flow reads it
+    flip(out / "store" / tilings[0][1]["objects"]["tiles"], keep_time=False)  # nothing need read it
+    flip(tilings[1][0])
+    (out / "store" / tilings[2][1]["objects"]["thumbnail"]).unlink()
+
+    run = run_study(small_study, out)
+
+    assert str(run.changes[0]) == "Tiling slides: 3 of 48, as the stored result was damaged or missing."
+    assert [(each.step, each.computed) for each in run.changes[1:]] == [("Finding nuclei", 1)]
+    assert run.result == small_run.result
+    pd.testing.assert_frame_equal(pd.read_parquet(out / "scores.parquet"), tiles)
+    assert verify_store(out).damaged == []
+    assert [each.finished for each in list_runs(out)] == [True]
+
+
+def test_a_changed_claim_trains_nothing_again(small_study, small_run, tmp_path):
+    shutil.copytree(small_run.report.parent, tmp_path / "out")
     study = edit_study(
         shutil.copytree(small_study.parent, tmp_path / "moved") / "study.yaml", thresholds={"useful_auroc": 0.7}
     )
@@ -160,6 +182,8 @@ def test_a_changed_claim_trains_nothing_again(small_study, small_run, tmp_path, 
 
     assert run.computed_calls == len(run.audits) == 2
     assert run.result.models == small_run.result.models
+    assert [each.causes for each in run.changes] == [{"`useful_auroc` went from 0.6 to 0.7": 2}]
+    assert [each.study for each in list_runs(tmp_path / "out")] == [str(study)]
 
 
 def test_coarse_plain_images_with_a_reference_and_random_weights(tmp_path):

@@ -1,6 +1,5 @@
 """Checks a study before it runs, with no server."""
 
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from histoaudit.core.files import make_output_folder, write_atomically
 from histoaudit.core.preflight import Preflight
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import FilterStep
+from histoaudit.core.scratch import temporary_folder
 from histoaudit.core.settings import load_settings
 from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store, encode_json
@@ -107,8 +107,8 @@ def _check_other_files(
     from histoaudit.study.text import listed
     from histoaudit.tiling.export import reference_from
 
-    with tempfile.TemporaryDirectory(prefix="histoaudit-") as folder:
-        store, settings, staged = Store(FolderBlobs(Path(folder)), "local"), load_settings(), {}
+    with temporary_folder() as folder:
+        store, settings, staged = Store(FolderBlobs(folder), "local"), load_settings(), {}
         with problems.noted():
             stage_expectations(store, study)
         for model in study.spec.models:

@@ -8,8 +8,8 @@ from histoaudit.api.viewing import audits_named, open_run
 from histoaudit.core.errors import InputError
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.registry import Registry
+from histoaudit.core.repair import keys_of_model
 from histoaudit.core.settings import load_settings
-from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store
 from histoaudit.study.text import listed
 
@@ -23,6 +23,11 @@ def open_registry() -> Registry:
 
 def list_models() -> list[RegisteredModel]:
     return open_registry().all()
+
+
+def remove_model(name: str) -> None:
+    """Lets gc remove its weights, unless a run needs them."""
+    open_registry().remove(name)
 
 
 def register_model(
@@ -46,10 +51,8 @@ def register_model(
         what = "is a closed product, which cannot be run here" if is_closed else "was trained on a planted shortcut"
         raise InputError(f"{folder}: '{audit.model}' {what}. Register another model.", "not_registrable")
     record = record_of(run, number, name)
-    encoder = record.predictor.bags.encoder if record.predictor.bags else ""
-    for key in filter(None, (*record.models, encoder)):
-        for each in (*run.store.get_json(key, Manifest).objects.values(), key):
-            run.store.copy_to(registry.store, each)
+    for key in keys_of_model(run.store, record):
+        run.store.copy_to(registry.store, key)
     registry.put(record, replace)
     return record
 

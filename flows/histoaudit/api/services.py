@@ -9,6 +9,7 @@ from histoaudit.core.addresses import is_socket, require_protected
 from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
 from histoaudit.core.patience import patiently
+from histoaudit.core.scratch import temporary_folder
 from histoaudit.core.server import serving
 from histoaudit.core.settings import SERVICES, ServiceName, Settings
 
@@ -38,7 +39,7 @@ def serve_gateway(listen: str, settings: Settings, grace_s: float = 0) -> Abstra
 @contextmanager
 def private_socket() -> Iterator[str]:
     parent = None if len(tempfile.gettempdir()) <= MAX_SOCKET_FOLDER_CHARACTERS else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="histoaudit-", dir=parent) as folder:
+    with temporary_folder(parent) as folder:
         yield f"unix:{folder}/grpc"
 
 

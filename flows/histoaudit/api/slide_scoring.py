@@ -16,6 +16,7 @@ from histoaudit.core.places import Address
 from histoaudit.core.predictions import ScoredSlide
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.registered_model import RegisteredModel
+from histoaudit.core.repair import using_model
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 from histoaudit.imaging.arrays import Floats
@@ -36,7 +37,7 @@ TILES_AT_A_TIME = 256
 class SlideScorer:
     def __init__(self, store: Store, model: RegisteredModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        with said_of(f"The model '{model.name}'"):
+        with said_of(f"The model '{model.name}'"), using_model(store, model):
             self._of_tiles, self._heads = on_device(
                 settings.device, settings.threads, lambda device: _loaded(store, model, settings, device)
             )

@@ -4,29 +4,35 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from histoaudit.api.batches import require_slide
+from histoaudit.api.run_keeping import OWN_STORE, RunKeeper
 from histoaudit.core.calls import Call
 from histoaudit.core.errors import InputError, SlideError
-from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
+from histoaudit.core.files import file_sha256, make_output_folder, write_together
 from histoaudit.core.nuclei import Expectation
 from histoaudit.core.paper import PAPER_FOLDER
 from histoaudit.core.places import is_remote
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.recipes import Mark
+from histoaudit.core.repair import repairing
 from histoaudit.core.results import Audit
 from histoaudit.core.settings import Settings, load_settings
 from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import Store
 from histoaudit.core.study_result import StudyResult
-from histoaudit.flows.prefect_server import temporary_server
+from histoaudit.flows.changes import Change, changes_since
+from histoaudit.flows.journal import Journal
+from histoaudit.flows.prefect_server import PrivateServer, temporary_server
 from histoaudit.report.sharing import SHARED_FOLDER, was_shared
 
 if TYPE_CHECKING:
+    from histoaudit.flows.outputs import RunRecord
     from histoaudit.study.loading import Study
 
 
@@ -36,6 +42,7 @@ class Run:
     report: Path
     computed_calls: int
     reused_calls: int
+    changes: list[Change]  # what was computed though the run had been made before, and why
 
     @property
     def audits(self) -> list[Audit]:
@@ -68,27 +75,44 @@ def run_study(
     settings = _settings_for(study, folder)
     store = Store.open(settings)
     make_output_folder(folder)
-    with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as prefect_server:
-        from histoaudit.api.closed_products import hand_over
-        from histoaudit.api.services import connect, require_remote_services
-        from histoaudit.flows.launch import launch
-        from histoaudit.flows.outputs import AUDIT_FILE
-        from histoaudit.flows.session import Session
+    keeper, journal = RunKeeper(store, str(settings.store), study.path, folder), Journal()
+    earlier = keeper.earlier_steps()
+    with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as server:
+        attempt = partial(_attempt, store, study, settings, folder, share, monitor or Monitor(), journal, server)
+        record, result = repairing(attempt, partial(journal.check_all, store))
+    changes = changes_since(store, earlier, journal)
+    keeper.finish(record.plan, record, journal.last_attempt())
+    return Run(result, folder / "report.html", journal.calls["computed"], journal.calls["reused"], changes)
 
-        plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
-        trusted = (*settings.trusted_code, *own_code)
-        require_remote_services(settings)
-        patient = Call(patience_s=settings.patience_s)  # not before: a store that never answered is a wrong setting
-        with connect(settings.model_copy(update={"trusted_code": trusted})) as client, patient.active():
-            session = Session(
-                store, client, monitor or Monitor(), parallel_calls=settings.parallel_calls, under_audit=True
-            )
-            record = launch(session, plan_key, prefect_server)
+
+def _attempt(
+    store: Store,
+    study: "Study",
+    settings: Settings,
+    folder: Path,
+    share: bool,
+    monitor: Monitor,
+    journal: Journal,
+    prefect_server: PrivateServer | None,
+) -> tuple["RunRecord", StudyResult]:
+    from histoaudit.api.closed_products import hand_over
+    from histoaudit.api.services import connect, require_remote_services
+    from histoaudit.flows.launch import launch
+    from histoaudit.flows.outputs import AUDIT_FILE
+    from histoaudit.flows.session import Session
+
+    journal.begin_attempt()
+    plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
+    trusted = (*settings.trusted_code, *own_code)
+    require_remote_services(settings)
+    patient = Call(patience_s=settings.patience_s)  # not before: a store that never answered is a wrong setting
+    with connect(settings.model_copy(update={"trusted_code": trusted})) as client, patient.active():
+        session = Session(store, client, monitor, journal, settings.parallel_calls, under_audit=True)
+        record = launch(session, plan_key, prefect_server)
     if record.unscored:
         raise hand_over(store, study, record.unscored, folder)
     _write_results(store, folder, record.files)
-    result = store.get_json(record.files[AUDIT_FILE], StudyResult)
-    return Run(result, folder / "report.html", session.calls["computed"], session.calls["reused"])
+    return record, store.get_json(record.files[AUDIT_FILE], StudyResult)
 
 
 def stage_study(store: Store, study: "Study", settings: Settings, share: bool) -> tuple[str, list[str]]:
@@ -119,8 +143,7 @@ def _feature_digests(store: Store, study: "Study", expectations: Mapping[str, Ex
 
 def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None:
     """An earlier run's table must not pass for this one's. It goes only if the store has the very same bytes."""
-    for name, key in files.items():
-        write_atomically(folder / name, store.get(key))
+    write_together({folder / name: partial(store.get, key) for name, key in files.items()})
     patterns = ("table_*", "figure_*", "confident_*", "scores.*")
     for place, pattern in product((PAPER_FOLDER, f"{SHARED_FOLDER}/{PAPER_FOLDER}"), patterns):
         for path in (folder / place).glob(pattern):
@@ -153,4 +176,4 @@ def _settings_for(study: "Study", out: Path) -> Settings:
     for address in [each for each in files if not is_remote(each)]:
         with suppress(SlideError):  # tiling excludes the slide, and says why
             files += find_slide(address).link_targets()
-    return settings.model_copy(update={"store": settings.store or str(out / "store"), "slide_roots": tuple(files)})
+    return settings.model_copy(update={"store": settings.store or str(out / OWN_STORE), "slide_roots": tuple(files)})

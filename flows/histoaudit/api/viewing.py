@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histoaudit.api.batches import PathLike
+from histoaudit.api.run_keeping import OWN_STORE
+from histoaudit.core.atlas import read_atlas
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import atomic_write, make_output_folder
 from histoaudit.core.progress import Monitor
@@ -74,7 +76,7 @@ def export_geojson(
 
 
 def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Settings]:
-    from histoaudit.viewer.finished_run import FinishedRun, read_atlas
+    from histoaudit.viewer.finished_run import FinishedRun
 
     atlas, settings = read_atlas(folder), load_settings()
     if (tenant := atlas.plan.partition("/")[0]) != settings.tenant:
@@ -83,12 +85,14 @@ def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Set
             "run the study again for this one.",
             "no_store",
         )
-    own = folder / "store"
+    own = folder / OWN_STORE
     place = settings.store if settings.store and not (own / atlas.plan).exists() else str(own)
     store = Store.open(settings := settings.model_copy(update={"store": place, "slide_roots": ()}))
     if not store.exists(atlas.plan):
         raise InputError(
-            f"{folder}: its run is not in the store {place}. Set HISTOAUDIT_STORE as it was for the run.", "no_store"
+            f"{folder}: its run is not in the store {place}. Set HISTOAUDIT_STORE as it was for the run "
+            "or, if gc has removed it, run the study again.",
+            "no_store",
         )
     run = FinishedRun(store, atlas, settings.trusted_code, trust_code)
     return run, settings.model_copy(update={"trusted_code": run.trusted_code})

@@ -62,6 +62,8 @@ class ProgressBars(Monitor):
 
 def print_run(run: Run) -> None:
     print_study(run.result)
+    if run.changes:
+        print("\nComputed anew:", *run.changes, sep="\n  ")
     print(f"\nComputed {run.computed_calls} steps and reused {run.reused_calls}. Report: {run.report}")
     print(f"To see the slides: histoaudit view {shlex.quote(str(run.report.parent))}")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from histoaudit.cli import certificates, models, nuclei, operations
+from histoaudit.cli import certificates, housekeeping, models, nuclei, operations
 from histoaudit.cli.checking import check
 from histoaudit.cli.health import health
 from histoaudit.cli.labels import labels
@@ -20,6 +20,7 @@ from histoaudit.cli.server_option import choose_server, has_server, require_no_s
 from histoaudit.cli.serving import serve
 from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
+from histoaudit.core.files import NO_ROOM, write_failed
 
 app = typer.Typer(
     help="Tells whether a pathology model uses real biology or a shortcut.",
@@ -98,6 +99,9 @@ app.command()(labels)
 app.command()(regions)
 app.command()(view)
 app.command()(export)
+app.command()(housekeeping.gc)
+app.command()(housekeeping.verify)
+app.add_typer(housekeeping.runs, name="runs")
 
 
 @app.command()
@@ -186,6 +190,11 @@ def main() -> None:
     except HistoauditError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        print(f"Error: {write_failed(error.filename or 'The output', error)}", file=sys.stderr)
+        sys.exit(EXIT_FAILED)
     except ModuleNotFoundError as error:
         print(
             f"Error: this command needs '{error.name}'. Install histoaudit with its 'all' extra.",

@@ -54,6 +54,16 @@ def list_() -> None:
 
 
 @app.command()
+def remove(name: Annotated[str, typer.Argument(help="A registered model.")]) -> None:
+    """Take a model out of the registry."""
+    from histoaudit.api import remove_model
+
+    require_no_server("models remove")
+    remove_model(name)
+    print("Removed. 'histoaudit gc' removes its weights, unless a run needs them.")
+
+
+@app.command()
 def allow(
     name: Annotated[str, typer.Argument(help="A registered model.")],
     scoring: Annotated[

@@ -109,7 +109,7 @@ def as_finished(step: str, requests: Sequence[Any], tolerate: Tolerate) -> Gener
                 numbers, errand = under_way.pop(future := finished.get(timeout=LOOK_UP_EVERY_S))
                 future.result()
                 if isinstance(errand.result, Outcome):
-                    session.calls["reused" if errand.result.reused else "computed"] += len(numbers)
+                    session.journal.note(step, requests[numbers[0]], errand.result, len(numbers))
                 for number in numbers:
                     yield number, errand.result
 

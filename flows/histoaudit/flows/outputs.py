@@ -11,6 +11,7 @@ from histoaudit.core.atlas import ATLAS_FILE, Atlas, AuditPlaces, FoldPatients
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.results import EXTERNAL_FOLD, TaskData
 from histoaudit.core.schema import Schema
+from histoaudit.core.stages import Manifest
 from histoaudit.core.store import digest_of, encode_json
 from histoaudit.core.study_result import Comparison, StudyResult
 from histoaudit.core.tables import put_table
@@ -43,7 +44,7 @@ def put_waiting(plan_key: str, waiting: list[Waiting]) -> str:
     unscored: dict[str, list[str]] = defaultdict(list)
     for each in waiting:
         unscored[each.model] += each.unscored
-    return _put_record(RunRecord(plan=plan_key, files={}, unscored=unscored))
+    return current_session().store.put_json(RunRecord(plan=plan_key, files={}, unscored=unscored))
 
 
 def put_outputs(plan_key: str, study: Study, audited: list[Audited], reproduced: list[Reproduced], share: bool) -> str:
@@ -84,12 +85,7 @@ def put_outputs(plan_key: str, study: Study, audited: list[Audited], reproduced:
     files["report.html"] = store.put(render_report(result, exhibits, items).encode(), "html")
     files[AUDIT_FILE] = store.put(encode_json(result, indent=2), "json")
     files[ATLAS_FILE] = store.put_json(_atlas(plan_key, files, cohorts, audited))
-    return _put_record(RunRecord(plan=plan_key, files=files))
-
-
-def _put_record(record: RunRecord) -> str:
-    store = current_session().store
-    return store.put_json(record, store.key("runs", store.digest_in(record.plan), "json"))
+    return store.put_json(RunRecord(plan=plan_key, files=files))
 
 
 def _data(audited: list[Audited]) -> Iterator[TaskData]:
@@ -119,7 +115,7 @@ def _atlas(plan_key: str, files: dict[str, str], cohorts: list[TiledCohort], aud
         audits=[
             AuditPlaces(
                 tiling=[cohort is each.dataset.cohort for cohort in cohorts].index(True),
-                models=each.model_keys,
+                models=list(map(_pinned, each.model_keys)),
                 folds=[
                     FoldPatients(
                         seen=sorted({*fold.training, *fold.validation, *each.seen_patients}), tested=sorted(fold.test)
@@ -130,6 +126,12 @@ def _atlas(plan_key: str, files: dict[str, str], cohorts: list[TiledCohort], aud
             for each in audited
         ],
     )
+
+
+def _pinned(manifest: str) -> str:
+    """A model that is trained anew, on other hardware, takes over its manifest. This copy stays with the audit."""
+    store = current_session().store
+    return store.put_json(store.get_json(manifest, Manifest))
 
 
 def _scores(audited: Audited, level: str) -> pd.DataFrame:

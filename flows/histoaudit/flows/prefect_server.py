@@ -12,7 +12,6 @@ import socket
 import sqlite3
 import subprocess
 import sys
-import tempfile
 import threading
 import urllib.request
 from collections.abc import Iterator
@@ -23,8 +22,9 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from histoaudit.core.errors import HistoauditError, UnavailableError
+from histoaudit.core.errors import HistoauditError, InputError, StoreError, UnavailableError
 from histoaudit.core.files import write_atomically
+from histoaudit.core.scratch import require_temporary_room, temporary_folder
 
 START_TIMEOUT_S = 180
 
@@ -50,11 +50,15 @@ class PrivateServer:
 
 @contextmanager
 def temporary_server() -> Iterator[PrivateServer]:
-    with (
-        tempfile.TemporaryDirectory(prefix="histoaudit-prefect-", ignore_cleanup_errors=True) as home,
-        private_server(Path(home), is_lasting=False) as server,
-    ):
-        yield server
+    require_temporary_room()
+    with temporary_folder() as home, private_server(home, is_lasting=False) as server:
+        try:
+            yield server
+        except (InputError, StoreError):
+            raise
+        except Exception:
+            require_temporary_room()  # Prefect has many ways to fail when its database is full, and none says so
+            raise
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What a flow run works with. It travels beside the flow's parameters, never in them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from google.protobuf.message import Message
 from histoaudit.core.client import Client
 from histoaudit.core.progress import Monitor
 from histoaudit.core.store import Store
+from histoaudit.flows.journal import Journal
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Session:
     store: Store
     client: Client
     monitor: Monitor = field(default_factory=Monitor)
-    calls: Counter[str] = field(default_factory=Counter)  # "computed" and "reused"
+    journal: Journal = field(default_factory=Journal)
     parallel_calls: int = 4  # under way for each replica
     under_audit: bool = False  # its models are a study's, not registered ones
     on_output: Callable[[Message, str], None] = lambda request, manifest: None

@@ -1,6 +1,5 @@
 """What a finished run left in the store."""
 
-import json
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -11,16 +10,15 @@ from typing import Any
 
 import pandas as pd
 
-from histoaudit.core.atlas import ATLAS_FILE, Atlas
+from histoaudit.core.atlas import RUN_AGAIN, Atlas
 from histoaudit.core.encoder_card import FEATURE_FILE_STAGE
-from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.errors import SlideError
 from histoaudit.core.packs import PackedImages
 from histoaudit.core.results import KEPT
-from histoaudit.core.schema import validate
 from histoaudit.core.slide_copies import LocalCopy
 from histoaudit.core.slide_files import find_slide
 from histoaudit.core.stages import Manifest
-from histoaudit.core.store import Store, check_format
+from histoaudit.core.store import Store
 from histoaudit.core.study_result import StudyResult
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import object_columns
@@ -34,23 +32,6 @@ from histoaudit.tiling.sources import slide_digest
 
 SLIDES_KEPT_OPEN = 4
 MAX_AUDIT_NAME_BYTES = 80
-RUN_AGAIN = "Run the study again with the same --out; only what changed is computed."
-
-
-def read_atlas(folder: Path) -> Atlas:
-    path = folder / ATLAS_FILE
-    try:
-        fields = dict(json.loads(path.read_bytes()))
-    except OSError:
-        raise InputError(
-            f"{folder}: has no {ATLAS_FILE}. Name the --out folder of a finished 'histoaudit run'; an audit of "
-            "scores has no slides to show.",
-            "not_a_run",
-        ) from None
-    except (ValueError, TypeError):
-        raise InputError(f"{path}: is damaged. {RUN_AGAIN}", "not_a_run") from None
-    check_format(fields.pop("format", None), str(path))
-    return validate(Atlas, fields, str(path))
 
 
 class SlideFile:

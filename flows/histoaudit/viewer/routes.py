@@ -19,6 +19,7 @@ from starlette.types import ASGIApp
 
 from histoaudit.core.client import Client
 from histoaudit.core.errors import HistoauditError
+from histoaudit.core.repair import repairing
 from histoaudit.viewer import documents, exports
 from histoaudit.viewer.finished_run import FinishedRun, RunSlide
 from histoaudit.viewer.guard import Guard
@@ -113,7 +114,9 @@ def _one_at_a_time(endpoint: Callable[[Request], Response]) -> Callable[[Request
     async def in_turn(request: Request) -> Response:
         async with turn:
             return (
-                Response(None, 204) if await request.is_disconnected() else await run_in_threadpool(endpoint, request)
+                Response(None, 204)
+                if await request.is_disconnected()
+                else await run_in_threadpool(repairing, lambda: endpoint(request))
             )
 
     return in_turn

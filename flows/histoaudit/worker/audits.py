@@ -13,8 +13,11 @@ from histoaudit.core.atlas import ATLAS_FILE, Atlas
 from histoaudit.core.errors import InputError
 from histoaudit.core.gateway_messages import audit_message
 from histoaudit.core.model_card import FORMS_THAT_ARE_CODE
-from histoaudit.core.operations import Candidates
+from histoaudit.core.operations import Candidates, now
+from histoaudit.core.repair import repairing
+from histoaudit.core.runs import RUNS, KeptRun
 from histoaudit.flows.audit_flow import audit_plan
+from histoaudit.flows.journal import Journal
 from histoaudit.flows.outputs import RunRecord
 from histoaudit.study.cohort import locate
 from histoaudit.study.loading import load_study
@@ -46,13 +49,21 @@ def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> 
     store, path = job.store, workspace.study_file(request.study.study_file)
     job.begin("Reading the study", 1)
     _require_only_data(read_study_file(path), path)
-    plan_key, _ = stage_study(store, load_study(path), job.settings, share=True)
-    with workspace.session(store, under_audit=True):
-        files = store.get_json(audit_plan(plan_key), RunRecord).files
-    run = FinishedRun(store, store.get_json(files[ATLAS_FILE], Atlas))
-    for name, key in files.items():
-        if name != ATLAS_FILE:
-            job.keep(name, store.get(key), cached_as=key)
+    study, journal = load_study(path), Journal()
+
+    def attempt() -> FinishedRun:
+        journal.begin_attempt()
+        plan_key, _ = stage_study(store, study, job.settings, share=True)
+        with workspace.session(store, under_audit=True, journal=journal):
+            files = store.get_json(result := audit_plan(plan_key), RunRecord).files
+        for name, key in files.items():
+            if name != ATLAS_FILE:
+                job.keep(name, store.get(key))
+        kept = KeptRun(study="", folder="", at=now(), result=result, steps=store.put_json(journal.last_attempt()))
+        store.put_json(kept, job.operation.key(RUNS))
+        return FinishedRun(store, store.get_json(files[ATLAS_FILE], Atlas))
+
+    run = repairing(attempt, lambda: journal.check_all(store))
     models = [record_of(run, number, audit.model) for number, audit in enumerate(run.result.audits)]
     job.operation.store.put_json(Candidates(models=models), job.operation.key("candidates"))
     return pb.AuditResponse(audits=map(audit_message, run.result.audits), files=job.result_files())

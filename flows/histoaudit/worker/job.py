@@ -56,13 +56,13 @@ class Job(Monitor):
             self.operation.store.put_json(progress, self.operation.key("progress"))
             self._told = progress
 
-    def keep(self, name: str, data: bytes, cached_as: str = "") -> None:
-        self.keep_file(name, io.BytesIO(data), cached_as)
+    def keep(self, name: str, data: bytes) -> None:
+        self.keep_file(name, io.BytesIO(data))
 
-    def keep_file(self, name: str, file: BinaryIO, cached_as: str = "", grant: Grant | None = None) -> None:
+    def keep_file(self, name: str, file: BinaryIO, grant: Grant | None = None) -> None:
         size_bytes = file.seek(0, io.SEEK_END)
         key = self.operation.store.put_file(file, Path(name).suffix[1:])
-        self.files[name] = StoredResult(key=key, size_bytes=size_bytes, cached_as=cached_as, grant=grant)
+        self.files[name] = StoredResult(key=key, size_bytes=size_bytes, grant=grant)
 
     def result_files(self) -> list[ResultFile]:
         return [

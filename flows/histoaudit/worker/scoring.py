@@ -16,6 +16,7 @@ from histoaudit.core.permits import PREDICTION_FILE, Permit
 from histoaudit.core.predictions import ScoredSlide
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.registry import Registry
+from histoaudit.core.repair import repairing, using_model
 from histoaudit.core.results import KEPT, PLAIN
 from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import encode_json
@@ -41,8 +42,12 @@ def score_slide(job: Job, workspace: Workspace, request: pb.ScoreSlideRequest) -
     mpp = request.slide_mpp if request.HasField("slide_mpp") else None
     notices = list(filter(None, [*permit.notices, beyond_scope(permit.model.predictor, annotation)]))
     score = _of_pixels if permit.model.predictor.tiles else _of_feature_file
-    with workspace.session(job.operation.store, under_audit=False):
-        scored = score(job, workspace, permit.model, request.slide, mpp, annotation)
+
+    def attempt() -> ScoredSlide:
+        with workspace.session(job.operation.store, under_audit=False), using_model(job.store, permit.model):
+            return score(job, workspace, permit.model, request.slide, mpp, annotation)
+
+    scored = repairing(attempt)
     scored = replace(scored, beyond_scope=" ".join(notices))
     job.begin("Writing the results", 1)
     job.keep(PREDICTION_FILE, encode_json(scored.prediction, indent=2))

@@ -1,7 +1,6 @@
 """The files of one request. Nothing else can be named by it, or by a study file or table in it."""
 
 import posixpath
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,10 +14,12 @@ from histoaudit.core.files import atomic_write
 from histoaudit.core.gateway_messages import require_relative
 from histoaudit.core.operations import note_tiled_as
 from histoaudit.core.places import UPLOAD_SCHEME
+from histoaudit.core.scratch import temporary_folder
 from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import Store
 from histoaudit.core.upload_place import Listing
 from histoaudit.core.uploads import read_upload
+from histoaudit.flows.journal import Journal
 from histoaudit.flows.session import Session
 from histoaudit.study.confinement import CONFINEMENT
 from histoaudit.v1.tiling_pb2 import FitStainReferenceRequest, TileSlideRequest
@@ -71,13 +72,14 @@ class Workspace:
             job.operation.note_use(self._archived[address], job.started.request)
         return address
 
-    def session(self, store: Store, under_audit: bool) -> AbstractContextManager[None]:
+    def session(self, store: Store, under_audit: bool, journal: Journal | None = None) -> AbstractContextManager[None]:
         """For calling the services."""
         job = self._job
         session = Session(
             store,
             job.client,
             job,
+            journal or Journal(),
             parallel_calls=job.settings.parallel_calls,
             under_audit=under_audit,
             on_output=self._note_digest,
@@ -110,8 +112,8 @@ class Workspace:
 
 @contextmanager
 def workspace_of(job: Job, kind: type[Workspace]) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix="histoaudit-") as folder:
-        token = CONFINEMENT.set(workspace := kind(job, Path(folder).resolve()))
+    with temporary_folder() as folder:
+        token = CONFINEMENT.set(workspace := kind(job, folder.resolve()))
         try:
             yield workspace
         except InputError as error:

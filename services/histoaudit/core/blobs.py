@@ -1,15 +1,26 @@
 """Where the store's bytes live: a folder here, or S3 in `s3.py`."""
 
+import functools
+import os
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from histoaudit.core.errors import InputError, StoreError
-from histoaudit.core.files import PRIVATE_FILE, PRIVATE_FOLDER, atomic_write
+from histoaudit.core.files import PRIVATE_FILE, PRIVATE_FOLDER, atomic_write, write_failed
 from histoaudit.core.patience import PatientBlobs
 from histoaudit.core.settings import Settings
+
+FREE_SPACE = "Free some space on its disk; 'histoaudit gc' removes what no run needs"
+
+
+class Blob(NamedTuple):
+    key: str
+    size_bytes: int
+    written_at: float  # seconds since 1970, by the store's clock
 
 
 class Blobs(Protocol):
@@ -23,9 +34,21 @@ class Blobs(Protocol):
         """Raises if the store cannot be reached."""
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
-        """The object or a range of it; None if there is no such key."""
+        """The object or what it has of a range; None if there is no such key."""
 
     def exists(self, key: str) -> bool: ...
+
+    def written_at(self, key: str) -> float | None:
+        """None if there is no such key."""
+
+    def touch(self, key: str) -> None:
+        """Makes a small object count as written now."""
+
+    def listing(self, folder: str) -> Iterator[Blob]:
+        """All under `folder`, half-written files too, in any order and without holding them in memory."""
+
+    def tidy(self, folder: str) -> None:
+        """Removes the empty folders under `folder`, where there are such things."""
 
     def keys(self, folder: str) -> list[str]:
         """All that lie under `folder`, at any depth, sorted."""
@@ -44,11 +67,11 @@ class FolderBlobs:
         self.root = root.absolute()
 
     def put(self, key: str, data: BinaryIO, size_bytes: int) -> None:
-        with atomic_write(self._in_private_folder(key), PRIVATE_FILE) as file:
+        with self._writing(key) as file:
             shutil.copyfileobj(data, file)
 
     def create(self, key: str, data: bytes) -> None:
-        with atomic_write(self._in_private_folder(key), PRIVATE_FILE, keep_existing=True) as file:
+        with self._writing(key, keep_existing=True) as file:
             file.write(data)
 
     def check(self) -> None:
@@ -57,7 +80,7 @@ class FolderBlobs:
             with tempfile.TemporaryFile(prefix=".", dir=self.root, buffering=0) as probe:
                 probe.write(b"room")
         except OSError as error:
-            raise StoreError(f"{self.root}: cannot be written ({error.strerror}).", "write_failed") from None
+            raise write_failed(self.root, error, FREE_SPACE) from None
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         try:
@@ -66,9 +89,36 @@ class FolderBlobs:
                 return file.read(length)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            raise StoreError(f"{self.root / key}: cannot be read ({error.strerror}).", "read_failed") from None
 
     def exists(self, key: str) -> bool:
         return (self.root / key).is_file()
+
+    def written_at(self, key: str) -> float | None:
+        try:
+            return (self.root / key).stat().st_mtime
+        except FileNotFoundError:
+            return None
+
+    def touch(self, key: str) -> None:
+        with suppress(OSError):  # a store that is only read needs no protection from gc
+            os.utime(self.root / key)
+
+    def listing(self, folder: str) -> Iterator[Blob]:
+        with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self.listing(f"{folder}/{entry.name}")
+                    continue
+                with suppress(FileNotFoundError):  # it has just been renamed
+                    yield Blob(f"{folder}/{entry.name}", entry.stat().st_size, entry.stat().st_mtime)
+
+    def tidy(self, folder: str) -> None:
+        for path, _, files in os.walk(self.root / folder, topdown=False):
+            if not files:
+                with suppress(OSError):  # it holds a folder
+                    Path(path).rmdir()
 
     def keys(self, folder: str) -> list[str]:
         files = (path for path in (self.root / folder).rglob("[!.]*") if path.is_file())
@@ -83,11 +133,12 @@ class FolderBlobs:
             shutil.rmtree(self.root / folder)  # with what a killed writer left half written
         return count
 
-    def _in_private_folder(self, key: str) -> Path:
+    def _writing(self, key: str, keep_existing: bool = False) -> AbstractContextManager[BinaryIO]:
         with suppress(OSError):  # the write that follows says what is wrong
             for folder in (self.root, self.root / key.partition("/")[0]):
                 folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        return self.root / key
+        explain = functools.partial(write_failed, f"The store {self.root}", remedy=FREE_SPACE)
+        return atomic_write(self.root / key, PRIVATE_FILE, keep_existing, explain)
 
 
 def open_blobs(settings: Settings) -> Blobs:

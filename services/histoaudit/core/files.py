@@ -1,13 +1,15 @@
 """Local files that appear whole or not at all."""
 
+import errno
 import gzip
 import hashlib
 import io
 import os
+import re
 import uuid
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -15,10 +17,15 @@ from histoaudit.core.errors import InputError, StoreError
 
 MAX_WEIGHTS_BYTES = 2 << 30
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+GOES_ON = "Nothing that was finished is lost: the same command then goes on."
 
 
 @contextmanager
-def atomic_write(path: Path, mode: int = 0o666, keep_existing: bool = False) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: Path, mode: int = 0o666, keep_existing: bool = False, explain: Callable[[OSError], StoreError] | None = None
+) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,10 +42,14 @@ def atomic_write(path: Path, mode: int = 0o666, keep_existing: bool = False) -> 
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise StoreError(
-            f"{path}: cannot be written ({error.strerror or error}). Free some space or choose another folder.",
-            "write_failed",
-        ) from error
+        raise (explain(error) if explain else write_failed(path, error)) from error
+
+
+def write_failed(place: object, error: OSError, remedy: str = "Free some space on its disk") -> StoreError:
+    cause = f"{place}: cannot be written ({error.strerror or error})."
+    if error.errno in NO_ROOM:
+        return StoreError(f"{cause} {remedy}. {GOES_ON}", "no_room")
+    return StoreError(f"{cause} Check the folder's permissions, or choose another.", "write_failed")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -46,10 +57,21 @@ def write_atomically(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def write_together(files: Mapping[Path, Callable[[], bytes]]) -> None:
+    """None replaces an earlier one until all have found room, so that a full disk leaves no mix of two results."""
+    with ExitStack() as stack:
+        for path, content in files.items():
+            file = stack.enter_context(atomic_write(path))
+            file.write(content())
+            file.flush()
+
+
 def make_output_folder(folder: Path, mode: int = 0o777) -> None:
     try:
         folder.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
+        if error.errno in NO_ROOM:
+            raise write_failed(folder, error) from None
         raise InputError(
             f"{folder}: cannot be used as the output folder ({error.strerror}). Choose another.", "bad_output"
         ) from None

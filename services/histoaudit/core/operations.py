@@ -58,7 +58,6 @@ class Progress(Schema):
 class StoredResult(Schema):
     key: str
     size_bytes: int
-    cached_as: str = ""  # the same bytes among a study's shared objects
     grant: Grant | None = None
 
 
@@ -92,13 +91,13 @@ class StoredOperation:
         return self.store.find_json(self.started_key, Started)
 
     def progress(self) -> Progress | None:
-        return self.store.find_json(self.key("progress"), Progress)
+        return self.store.find_intact(self.key("progress"), Progress)
 
     def ending(self) -> Ending | None:
         return self.store.find_json(self.key("ending"), Ending)
 
     def flow_run(self) -> str:
-        link = self.store.find_json(self.key("run"), FlowRunLink)
+        link = self.store.find_intact(self.key("run"), FlowRunLink)
         return link.id if link else ""
 
     def end(self, ending: Ending) -> None:

@@ -5,7 +5,6 @@ holds NAME_object, NAME_offset, NAME_length and NAME_crc32 columns locates one i
 """
 
 import itertools
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
@@ -16,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from histoaudit.core.errors import InputError
-from histoaudit.core.store import Store, damaged
+from histoaudit.core.scratch import temporary_file
+from histoaudit.core.store import Store
 from histoaudit.core.tables import describe
 
 ROW_GROUP_BYTES = 8 << 20
@@ -59,7 +59,7 @@ def put_pack(
     store: Store, rows: Iterable[PackRow], name: str, slide: str | None, schema: pa.Schema = PACK_SCHEMA
 ) -> tuple[str, pd.DataFrame]:
     """Store a pack of x, y and image rows. Returns its key and a locator for each row."""
-    with tempfile.TemporaryFile() as file:
+    with temporary_file() as file:
         locators = write_pack(file, rows, schema)
         key = store.put_file(file, "parquet", slide)
     return key, locators.assign(object=key)[list(LOCATOR_FIELDS)].add_prefix(f"{name}_")
@@ -84,7 +84,7 @@ class PackedImages:
         offset, length, checksum = self._ranges[row].tolist()
         data = self._store.get_range(key, offset, length)
         if zlib.crc32(data) != checksum:
-            raise damaged(key)
+            raise self._store.damaged(key)
         return data
 
 

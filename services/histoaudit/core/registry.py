@@ -29,12 +29,21 @@ class Registry:
     def get(self, name: str) -> RegisteredModel:
         if model := self.find(name):
             return model
-        remedy = suggest(name, [each.name for each in self.all()], "register it with 'histoaudit models register'.")
+        remedy = suggest(name, [each.name for each in self.intact()], "register it with 'histoaudit models register'.")
         raise NotFoundError(f"No model is registered as '{name}'; {remedy}", "unknown_model")
 
     def all(self) -> list[RegisteredModel]:
         models = (self.store.get_json(key, RegisteredModel) for key in self.store.keys(FOLDER))
         return sorted(models, key=lambda model: model.name.lower())
+
+    def intact(self) -> list[RegisteredModel]:
+        return list(filter(None, (self.store.find_intact(key, RegisteredModel) for key in self.store.keys(FOLDER))))
+
+    def remove(self, name: str) -> None:
+        """Even if its record is damaged."""
+        if not self.store.exists(key := self._key(name)):
+            self.get(name)  # raises, with the names that there are
+        self.store.delete(key)
 
     def _key(self, name: str) -> str:
         if not NAME.fullmatch(name):

@@ -1,17 +1,21 @@
 """The store on any S3 server, through plain calls."""
 
 import functools
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 from urllib.parse import SplitResult, urlsplit
 
 from minio import Minio
+from minio.datatypes import Object
 from minio.error import MinioException, S3Error
 from pydantic import SecretStr
 from urllib3.exceptions import HTTPError
 
-from histoaudit.core.errors import InputError, UnavailableError
+from histoaudit.core.blobs import Blob
+from histoaudit.core.errors import InputError, StoreError, UnavailableError
+from histoaudit.core.files import GOES_ON
 from histoaudit.core.settings import Settings
 
 PART_BYTES = 16 << 20  # the client's own 5 MiB cost a quarter more time
@@ -23,6 +27,7 @@ REMEDY_BY_CODE = {
     "SignatureDoesNotMatch": "Check HISTOAUDIT_S3_SECRET_KEY.",
     "AuthorizationHeaderMalformed": "Check HISTOAUDIT_S3_REGION.",
 }
+NO_ROOM_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 
 
 class S3Blobs:
@@ -51,7 +56,12 @@ class S3Blobs:
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
         with s3_errors(self._url, missing_ok=True):
-            response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)
+            try:
+                response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)
+            except S3Error as error:
+                if error.code == "InvalidRange":  # the object ends before it
+                    return b""
+                raise
             try:
                 return response.read()
             finally:
@@ -59,10 +69,24 @@ class S3Blobs:
         return None
 
     def exists(self, key: str) -> bool:
+        return self.written_at(key) is not None
+
+    def written_at(self, key: str) -> float | None:
         with s3_errors(self._url, missing_ok=True):
-            self._client.stat_object(self._bucket, self._prefix + key)
-            return True
-        return False
+            return _seconds(self._client.stat_object(self._bucket, self._prefix + key))
+        return None
+
+    def touch(self, key: str) -> None:
+        if data := self.get(key):
+            self.put(key, io.BytesIO(data), len(data))
+
+    def listing(self, folder: str) -> Iterator[Blob]:
+        with s3_errors(self._url):
+            for each in self._client.list_objects(self._bucket, f"{self._prefix}{folder}/", recursive=True):
+                yield Blob(str(each.object_name).removeprefix(self._prefix), each.size or 0, _seconds(each))
+
+    def tidy(self, folder: str) -> None:
+        """S3 has no folders."""
 
     def keys(self, folder: str) -> list[str]:
         with s3_errors(self._url):
@@ -77,6 +101,11 @@ class S3Blobs:
         for key in (keys := self.keys(folder)):
             self.delete(key)
         return len(keys)
+
+
+def _seconds(found: Object) -> float:
+    assert found.last_modified is not None  # only a listing's folders lack it
+    return found.last_modified.timestamp()
 
 
 def s3_client(url: str, settings: Settings) -> Minio:
@@ -111,6 +140,9 @@ def s3_errors(url: str, missing_ok: bool = False) -> Iterator[None]:
         code = error.code if isinstance(error, S3Error) else None
         if code == "NoSuchKey" and missing_ok:
             return
+        if code in NO_ROOM_CODES:
+            remedy = "Give it more room; 'histoaudit gc' removes what no run needs"
+            raise StoreError(f"The store {url}: is full ({code}). {remedy}. {GOES_ON}", "no_room") from None
         if code in REMEDY_BY_CODE:
             raise InputError(f"{url}: {code}. {REMEDY_BY_CODE[code]}", "bad_store") from None
         raise UnavailableError(

@@ -14,6 +14,7 @@ from histoaudit.core.blobs import open_blobs
 from histoaudit.core.calls import STARTED_METADATA_KEY, WAIT_METADATA_KEY, Call, Caller, current_call
 from histoaudit.core.errors import DeniedError
 from histoaudit.core.progress import OnProgress
+from histoaudit.core.scratch import in_temporary_folder
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Outcome
 from histoaudit.core.store import Store
@@ -72,7 +73,7 @@ class Servicer(ABC):
 
         def run() -> None:
             try:
-                with self.queue.turn(_wait_s(context)):
+                with self.queue.turn(_wait_s(context)), in_temporary_folder():
                     context.send_initial_metadata(((STARTED_METADATA_KEY, "1"),))
                     outcome = work(store, on_progress)
                 events.put(Output(manifest=outcome.key, reused=outcome.reused))

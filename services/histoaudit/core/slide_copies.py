@@ -12,6 +12,7 @@ from histoaudit.core.calls import current_call
 from histoaudit.core.errors import StoreError
 from histoaudit.core.places import Entry, is_remote
 from histoaudit.core.remote_place import RemotePlace
+from histoaudit.core.scratch import in_temporary_folder, temporary_folder
 from histoaudit.core.slide_files import SlideFiles, reading
 
 DISK_LEFT_FREE_BYTES = 256 << 20
@@ -54,7 +55,7 @@ class LocalCopy:
     def header_paths(self, touch_header: Callable[[BinaryIO], None]) -> list[Path]:
         """Remote files with only the bytes that `touch_header` reads. The rest are holes: never read their pixels."""
         paths, files = self._temporary_paths(), self.files
-        with reading():
+        with reading(), in_temporary_folder():
             for part, path in zip(files.parts[: 1 if files.kind == "tiles" else None], paths, strict=False):
                 with path.open("wb") as mirror, cast(RemotePlace, files.place).open(part, mirror) as remote:
                     mirror.truncate(part.size_bytes)
@@ -81,7 +82,7 @@ class LocalCopy:
         no_room = StoreError(
             f"{tempfile.gettempdir()}: has no room for a slide of {size_bytes / 2**30:.1f} GiB. Free some space, set "
             "TMPDIR to a larger disk, or lower HISTOAUDIT_DOWNLOAD_GIB.",
-            "write_failed",
+            "no_room",
         )
         if shutil.disk_usage(tempfile.gettempdir()).free < size_bytes + DISK_LEFT_FREE_BYTES:
             raise no_room
@@ -100,7 +101,7 @@ class LocalCopy:
                 yield chunk
 
     def _temporary_paths(self) -> list[Path]:
-        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="histoaudit-slide-")))
+        folder = self._stack.enter_context(temporary_folder())
         beside = self.files.parts[0].address.rpartition("/")[0] + "/"
         paths = [folder / part.address.removeprefix(beside) for part in self.files.parts]
         for parent in {path.parent for path in paths}:

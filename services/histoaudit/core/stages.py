@@ -10,7 +10,7 @@ from typing import Any
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.schema import Schema
-from histoaudit.core.store import Store, digest_of
+from histoaudit.core.store import DAMAGED, MANIFESTS, Store, digest_of
 
 CHECKPOINTS = "checkpoints"
 
@@ -64,15 +64,30 @@ class Stage:
         if not slide and (listed := inputs.get("tiles") or inputs.get("bags")):
             slide = store.slide_of(listed)
         identity = {"stage": self.name, "version": self.version, "inputs": inputs, "parameters": parameters}
-        key = store.key("manifests", self.digest(inputs, parameters), "json", slide)
-        if store.exists(key):
-            manifest = store.get_json(key, Manifest)
-            if all(store.exists(name) for name in manifest.objects.values()):
-                return Outcome(key, manifest, reused=True)
+        key = store.key(MANIFESTS, self.digest(inputs, parameters), "json", slide)
+        last_used_at = store.written_at(key)
+        found = store.find_intact(key, Manifest) if last_used_at else None
+        if last_used_at and found and _objects_stand(store, found, last_used_at):
+            store.touch(key)  # so that gc takes it for work under way
+            return Outcome(key, found, reused=True)
         product = compute()
         manifest = Manifest.model_validate({**identity, "objects": product.objects, "summary": product.summary})
         store.put_json(manifest, key)
         return Outcome(key, manifest, reused=False)
+
+
+def _objects_stand(store: Store, manifest: Manifest, last_used_at: float) -> bool:
+    """Reads only those that were written to since, or that a reader has found damaged."""
+    notes = set(store.keys(DAMAGED))
+    for key in manifest.objects.values():
+        if (written_at := store.written_at(key)) is None:
+            return False
+        is_noted = store.damage_note(key) in notes
+        if (is_noted or written_at > last_used_at) and not store.is_intact(key):
+            return False
+        if is_noted:
+            store.delete(store.damage_note(key))
+    return True
 
 
 def read_manifest(store: Store, key: str, stage: str) -> Manifest:

@@ -1,11 +1,15 @@
 """Uploaded files. Each is kept in parts under its own checksum, as a slide's tiles are, and has no name."""
 
+import math
+import zlib
 from collections.abc import Iterator
 
+from histoaudit.core.errors import RefusedError, StoreError
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
 
 PART_BYTES = 8 << 20
+BLOCK_BYTES = 256 << 10  # the least that can be read and checked
 
 
 class UploadedFile(Schema):
@@ -13,6 +17,7 @@ class UploadedFile(Schema):
 
     size_bytes: int
     parts: list[str]
+    crc32s: list[list[int]]  # of each block of each part
 
 
 def upload_key(store: Store, sha256: str) -> str:
@@ -20,16 +25,40 @@ def upload_key(store: Store, sha256: str) -> str:
 
 
 def find_upload(store: Store, sha256: str) -> UploadedFile | None:
-    return store.find_json(upload_key(store, sha256), UploadedFile)
+    return store.find_intact(upload_key(store, sha256), UploadedFile)
+
+
+def block_checksums(data: bytes) -> list[int]:
+    view = memoryview(data)
+    return [zlib.crc32(view[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)]
 
 
 def read_upload(store: Store, sha256: str, offset: int = 0, length: int = 0) -> Iterator[bytes]:
-    """A length of 0 reads to the end. Whole parts are checked as they are read."""
-    file = store.get_json(upload_key(store, sha256), UploadedFile)
+    """A length of 0 reads to the end."""
+    if (file := find_upload(store, sha256)) is None:
+        raise _lost(sha256)
     end = min(offset + length, file.size_bytes) if length else file.size_bytes
     while offset < end:
         number, start = divmod(offset, PART_BYTES)
         wanted = min(PART_BYTES - start, end - offset)
-        is_whole = wanted == min(PART_BYTES, file.size_bytes - number * PART_BYTES)
-        yield store.get(file.parts[number]) if is_whole else store.get_range(file.parts[number], start, wanted)
+        first, skipped = divmod(start, BLOCK_BYTES)
+        blocks = math.ceil((skipped + wanted) / BLOCK_BYTES)
+        try:
+            data = store.get_range(file.parts[number], first * BLOCK_BYTES, blocks * BLOCK_BYTES)
+        except StoreError as error:
+            if error.reason != "missing_object":
+                raise
+            data = b""
+        if block_checksums(data) != file.crc32s[number][first : first + blocks]:
+            store.delete(upload_key(store, sha256))  # or its sender would be told that it is already here
+            raise _lost(sha256)
+        yield data[skipped : skipped + wanted]
         offset += wanted
+
+
+def _lost(sha256: str) -> RefusedError:
+    return RefusedError(
+        f"The stored copy of the file with the SHA-256 {sha256} is damaged or gone. Upload it again, and repeat the "
+        "request with a new id.",
+        "damaged_upload",
+    )

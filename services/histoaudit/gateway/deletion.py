@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from histoaudit.core.errors import RefusedError
 from histoaudit.core.flow_runs import FlowRuns
-from histoaudit.core.operations import Started, StoredOperation, Use
+from histoaudit.core.garbage import erase_shared, unfinished_work
+from histoaudit.core.operations import STARTED_FOLDER, Started, StoredOperation, Use
 from histoaudit.core.slide_files import KnownDigest
 from histoaudit.core.stages import Manifest
 from histoaudit.core.store import Store
@@ -16,15 +17,29 @@ OF_SEVERAL_SLIDES = ("ValidateStudy", "StartStudy")
 
 def delete_operation(operation: StoredOperation, flow_runs: FlowRuns) -> int:
     """Its flow run goes too, or a new request with its id would be taken for a retry."""
-    store, ending = operation.store, operation.ending()
+    store, started = operation.store, operation.started()
+    if started and started.method == "StartStudy":
+        _require_no_overlap(operation)
+        erase_shared(store, operation)
     if run := operation.flow_run():
         flow_runs.delete(run)
-    for file in ending.files.values() if ending else ():
-        if file.cached_as:
-            store.delete(file.cached_as)
     count = store.delete_folder(operation.name) + store.exists(operation.started_key)
     store.delete(operation.started_key)
     return count
+
+
+def _require_no_overlap(operation: StoredOperation) -> None:
+    """What was written since an unfinished run began may be that run's, and would stay without a word."""
+    ended_at = operation.store.written_at(operation.key("ending")) or 0
+    for key, began_at in unfinished_work(operation.store).items():
+        if began_at <= ended_at:
+            other = f"operations/{operation.store.digest_in(key)}" if f"/{STARTED_FOLDER}/" in key else "A local run"
+            raise RefusedError(
+                f"{other} began before this study ended, and may share its work. Wait for it or cancel it; a local "
+                "run can be forgotten with 'histoaudit runs forget'.",
+                "study_in_use",
+                "name",
+            )
 
 
 def delete_slide(store: Store, sources: Collection[str], is_archived: bool, flow_runs: FlowRuns) -> DeleteSlideResponse:
@@ -45,7 +60,7 @@ def delete_slide(store: Store, sources: Collection[str], is_archived: bool, flow
             response.deleted_objects += delete_operation(operation, flow_runs)
             response.deleted_operations.extend([operation.name] if started else [])
     for key in store.keys("digests") if is_archived or others else ():
-        if store.get_json(key, KnownDigest).sha256 in everything:
+        if (known := store.find_intact(key, KnownDigest)) is None or known.sha256 in everything:
             store.delete(key)
             response.deleted_objects += 1
     response.deleted_objects += sum(_delete_derived(store, digest) for digest in everything)
@@ -74,7 +89,7 @@ def _operations_using(store: Store, sources: Collection[str]) -> dict[StoredOper
 
 def _delete_derived(store: Store, digest: str) -> int:
     """A stage keeps its manifest under the slide, but may keep its objects with the shared ones."""
-    manifests = (store.get_json(key, Manifest) for key in store.keys(f"slides/{digest}/manifests"))
+    manifests = filter(None, (store.find_intact(key, Manifest) for key in store.keys(f"slides/{digest}/manifests")))
     shared = {key for each in manifests for key in each.objects.values() if not store.slide_of(key)}
     for key in shared:
         store.delete(key)

@@ -2,15 +2,15 @@
 
 import hashlib
 import re
-import tempfile
 from collections.abc import Iterable
 
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import InputError, RefusedError
 from histoaudit.core.schema import Schema
+from histoaudit.core.scratch import temporary_file
 from histoaudit.core.slide_files import MAX_SLIDE_BYTES
 from histoaudit.core.store import DIGEST, Store
-from histoaudit.core.uploads import PART_BYTES, UploadedFile, find_upload, upload_key
+from histoaudit.core.uploads import PART_BYTES, UploadedFile, block_checksums, find_upload, upload_key
 from histoaudit.v1 import gateway_pb2 as pb
 
 # OpenSlide opens whatever files a Hamamatsu or MIRAX index names.
@@ -46,7 +46,7 @@ def receive(store: Store, first: pb.UploadFileRequest, chunks: Iterable[bytes]) 
         return status
     _require_resumable(first, status)
     parts = [store.get_json(_part_key(store, sha256, i), Part).key for i in range(position // PART_BYTES)]
-    with tempfile.TemporaryFile() as part:
+    with temporary_file() as part:
         for chunk in chunks:
             if position + len(chunk) > size_bytes:
                 raise InputError("More data came than size_bytes says. Correct it.", "invalid_value", "size_bytes")
@@ -60,7 +60,7 @@ def receive(store: Store, first: pb.UploadFileRequest, chunks: Iterable[bytes]) 
                     if position < size_bytes:
                         store.put_json(Part(key=parts[-1]), _part_key(store, sha256, len(parts) - 1))
     if position == size_bytes:
-        _finish(store, sha256, UploadedFile(size_bytes=size_bytes, parts=parts))
+        _finish(store, sha256, size_bytes, parts)
     return upload_status(store, sha256)
 
 
@@ -76,27 +76,28 @@ def _require_resumable(first: pb.UploadFileRequest, status: pb.Upload) -> None:
         )
 
 
-def _finish(store: Store, sha256: str, file: UploadedFile) -> None:
+def _finish(store: Store, sha256: str, size_bytes: int, parts: list[str]) -> None:
     """What was stored is read back, whichever streams it came in."""
-    digest, data = hashlib.sha256(), b""
-    for key in file.parts:
+    digest, data, crc32s = hashlib.sha256(), b"", []
+    for key in parts:
         current_call().raise_if_ended()
         digest.update(data := store.get_range(key))
+        crc32s.append(block_checksums(data))
     if digest.hexdigest() != sha256:
         refusal = InputError(
             "The data do not match the checksum, and were dropped. Send the file again from its start.",
             "checksum_mismatch",
             "sha256",
         )
-    elif file.size_bytes <= MAX_SLIDE_INDEX_BYTES and SLIDE_INDEX.search(data) and PARENT_FOLDER.search(data):
+    elif size_bytes <= MAX_SLIDE_INDEX_BYTES and SLIDE_INDEX.search(data) and PARENT_FOLDER.search(data):
         refusal = InputError("This index of a slide names files outside its folder.", "path_not_allowed", "data")
     else:
-        store.put_json(file, upload_key(store, sha256))
+        store.put_json(UploadedFile(size_bytes=size_bytes, parts=parts, crc32s=crc32s), upload_key(store, sha256))
         store.delete_folder(f"slides/{sha256}/parts")
         return
     store.delete_folder(f"slides/{sha256}/parts")
     whole = find_upload(store, sha256)  # by another caller, meanwhile
-    for key in set(file.parts) - set(whole.parts if whole else ()):
+    for key in set(parts) - set(whole.parts if whole else ()):
         store.delete(key)
     raise refusal
 

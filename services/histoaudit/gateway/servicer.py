@@ -114,6 +114,10 @@ class GatewayServicer(Servicer, rpc.GatewayServiceServicer):
         if file.grant:
             file.grant.require_lasting(self._own_store())
         current_call().notes["result"] = operation.store.digest_in(file.key)
+        if not operation.store.is_intact(file.key):
+            raise RefusedError(
+                "The stored result is damaged. Repeat the request with a new id.", "damaged_result", "name"
+            )
         for offset in range(0, file.size_bytes, FETCH_BYTES):
             yield pb.FetchResultResponse(data=operation.store.get_range(file.key, offset, FETCH_BYTES))
 

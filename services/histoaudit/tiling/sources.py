@@ -50,8 +50,8 @@ def slide_digest(store: Store, copy: LocalCopy) -> str:
     remember = copy.is_remote or files.size_bytes >= REMEMBER_FROM_BYTES
     state = [[each.address, each.size_bytes, each.version] for each in files.parts]
     key = store.key("digests", store.pseudonym("files", state), "json") if remember else ""
-    if remember and store.exists(key):
-        return store.get_json(key, KnownDigest).sha256
+    if remember and (known := store.find_intact(key, KnownDigest)):
+        return known.sha256
     digests = []
     for path in copy.paths():
         with reading(), path.open("rb") as file:
