@@ -59,7 +59,7 @@ def tiles(tissue):
 @pytest.fixture
 def scratch(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder := tmp_path_factory.mktemp("t")))
-    return lambda: list(folder.glob("histoaudit-slide-*"))
+    return lambda: [each for each in folder.glob("histoaudit-*") if not (each / "files" / "grpc").exists()]
 
 
 @pytest.fixture

@@ -14,12 +14,12 @@ from scipy.special import expit
 from skimage.registration import phase_cross_correlation
 
 from histoaudit.api import view_run
+from histoaudit.core.atlas import read_atlas
 from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.nuclei import type_colour
 from histoaudit.core.store import Store
 from histoaudit.core.study_result import StudyResult
 from histoaudit.report.figures import NEGATIVE_RGB, POSITIVE_RGB
-from histoaudit.viewer.finished_run import read_atlas
 from tests.support.cohorts import HOSTILE_SITE
 from tests.support.needs import program
 from tests.support.tissue_study import SCANNED, with_atlas

@@ -140,7 +140,7 @@ def s3_errors(url: str, missing_ok: bool = False) -> Iterator[None]:
         code = error.code if isinstance(error, S3Error) else None
         if code == "NoSuchKey" and missing_ok:
             return
-        if code in NO_ROOM_CODES:
+        if code in NO_ROOM_CODES or (code == "InternalError" and "no space left" in str(error)):  # MinIO, in parts
             remedy = "Give it more room; 'histoaudit gc' removes what no run needs"
             raise StoreError(f"The store {url}: is full ({code}). {remedy}. {GOES_ON}", "no_room") from None
         if code in REMEDY_BY_CODE:
