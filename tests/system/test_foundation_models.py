@@ -16,8 +16,10 @@ from histoaudit.core.settings import load_settings
 from histoaudit.core.store import Store
 from histoaudit.phantom.cohort import write_cohort
 from histoaudit.phantom.files import write_imagescope
+from histoaudit.preflight.outlook import alike_models
 from histoaudit.statistics.gates import UNKNOWN_OVERLAP
 from histoaudit.study.loading import load_study
+from histoaudit.study.training_patients import TrainingPast
 from tests.support.bags import write_stamp, write_timm_encoder, write_trident
 from tests.support.cohorts import edit_study
 from tests.support.needs import ROOT, program, shared
@@ -101,9 +103,27 @@ def test_an_encoder_from_a_file_may_have_been_tuned_on_these_patients(encoded):
 
     staged = stage_bag_model(store, loaded, loaded.spec.models[0], load_settings())
 
-    assert staged.seen_patients == [loaded.slides["patient"][0]]
+    assert staged.past == TrainingPast(patients=(loaded.slides["patient"][0],))
     assert UNKNOWN_OVERLAP.detail in found.audits[0].not_tested
     assert "trained_on: none" in found.audits[0].notes[-1]
+
+
+def test_what_is_known_of_an_encoders_past_never_vouches_for_a_heads(tmp_path):
+    study = write_cohort(tmp_path, 1, internal_patients=8, external_patients=0)
+    write_timm_encoder(tmp_path / "encoder")
+    (tmp_path / "head.py").write_text(OWN_HEAD)
+    (tmp_path / "tuned_on.csv").write_text("patient\nphantom-001\n")
+    head = {"factory": "head.py:build", "output": "logit"}
+    tuned = {"name": "tuned", "encoder": "encoder", "trained_on": "tuned_on.csv", "head": head}
+    task = {"label": {"from": "slides", "column": "mutation", "positive": "mutant"}}
+    loaded = load_study(edit_study(study, models=[tuned, {"name": "untold", "encoder": "encoder"}], tasks={"t": task}))
+    store = Store(FolderBlobs(tmp_path / "staged"), "local")
+
+    staged = {model.name: stage_bag_model(store, loaded, model, load_settings()) for model in loaded.spec.models}
+
+    assert staged["tuned"].past.overlap(["phantom-001", "phantom-002"]) == 1
+    assert staged["tuned"].past.overlap(["phantom-002"]) is None  # as in a task that leaves the first out
+    assert [each.past.overlap(["phantom-002"]) for each in alike_models(loaded.spec, "t", staged)] == [None, None]
 
 
 def test_a_registered_head_gives_a_new_slide_the_score_that_its_audit_gave(encoded, tmp_path, monkeypatch):

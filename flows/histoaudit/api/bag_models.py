@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from histoaudit.api.given_models import patients_seen, stage_given
+from histoaudit.api.given_models import stage_given, training_past
 from histoaudit.core.bags import put_features
 from histoaudit.core.encoder_card import ENCODER_STAGE, FEATURE_FILE_STAGE, EncoderCard
 from histoaudit.core.errors import InputError, SlideError, said_of
@@ -33,6 +33,7 @@ from histoaudit.study.cohort import locate, users_column
 from histoaudit.study.feature_files import read_feature_file
 from histoaudit.study.loading import Study
 from histoaudit.study.model_specs import BagSpec, GivenHeadSpec
+from histoaudit.study.training_patients import TrainingPast
 
 ENCODER = Stage(ENCODER_STAGE, version=1)
 FEATURE_FILE = Stage(FEATURE_FILE_STAGE, version=2)
@@ -52,19 +53,19 @@ def stage_bag_model(
         features, inputs = (
             _encoder(store, study, model, settings) if model.encoder else (_files(store, study, model, keep_files), [])
         )
-        seen = _seen_by_encoder(study, model)
-    staged = StagedModel(seen_patients=[])
+        encoders_past = _encoders_past(study, model)
+    staged = StagedModel()
     if isinstance(head := model.head, GivenHeadSpec):
         staged = stage_given(store, study, head, settings, BagInput(width=features.width, batch_axis=head.batch_axis))
-    known = sorted({*(seen or ()), *(staged.seen_patients or ())})
-    seen = known if known or None not in (seen, staged.seen_patients) else None
-    return staged.model_copy(update={"features": features, "inputs": [*inputs, *staged.inputs], "seen_patients": seen})
+    return staged.model_copy(
+        update={"features": features, "inputs": [*inputs, *staged.inputs], "past": encoders_past | staged.past}
+    )
 
 
-def _seen_by_encoder(study: Study, model: BagSpec) -> list[str] | None:
+def _encoders_past(study: Study, model: BagSpec) -> TrainingPast:
     """Weights from a file may have been fine-tuned on these very patients, whom no fold then holds out."""
     is_local = model.weights or (model.encoder and locate(model.encoder, study.path).is_dir())
-    return patients_seen(model.trained_on, study) if model.trained_on or is_local else []
+    return training_past(model.trained_on, study) if model.trained_on or is_local else TrainingPast()
 
 
 def _encoder(

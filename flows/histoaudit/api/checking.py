@@ -116,7 +116,7 @@ def _check_other_files(
                 is_downloaded = isinstance(model, NetworkSpec) and model.weights == IMAGENET
                 if not is_downloaded and any(map(model.is_for, study.spec.tasks)):
                     staged[model.name] = stage_model(store, study, model, settings, keep_files=False)
-                    if seen := staged[model.name].seen_patients:
+                    if seen := staged[model.name].past.patients:
                         message = f"the model '{model.name}' was trained on patients {listed(seen)}. Leave them out."
                         problems.add(f"{study.path}: {message}", "leakage")
         of_files = {

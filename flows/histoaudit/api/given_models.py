@@ -30,7 +30,7 @@ from histoaudit.study.own_scores import read_closed_scores, read_own_scores
 from histoaudit.study.spec import TaskSpec
 from histoaudit.study.tables import read_table
 from histoaudit.study.text import folded, is_unknown, listed
-from histoaudit.study.training_patients import seen_in_training
+from histoaudit.study.training_patients import TrainingPast, seen_in_training
 
 GIVEN = Stage(GIVEN_STAGE, version=1)
 MAX_MODEL_BYTES = 16 << 30
@@ -58,7 +58,7 @@ def stage_given(
             raise InputError(
                 f"'{of_one_class[0]}' can be of one class only. Name that class's task under 'tasks'.", "invalid_value"
             )
-        seen = patients_seen(model.trained_on, study)
+        past = training_past(model.trained_on, study)
         if model.closed:
             keys = {name: _put_closed(store, model, card, study.path) for name, card in cards.items()}
         else:
@@ -67,7 +67,7 @@ def stage_given(
     return StagedModel(
         manifests=keys,
         code_sha256=source.code_sha256,
-        seen_patients=seen,
+        past=past,
         own_scores=None if own is None else put_table(store, own, "scores"),
         inputs=_digests(model, study.path),
     )
@@ -195,13 +195,14 @@ def _put(store: Store, card: GivenCard) -> str:
     return GIVEN.run_once(store, objects, {}, lambda: Product(objects)).key
 
 
-def patients_seen(trained_on: str | None, study: Study) -> list[str] | None:
+def training_past(trained_on: str | None, study: Study) -> TrainingPast:
     if trained_on is None or is_unknown(trained_on):
-        return None
+        return TrainingPast(is_known=False)
     if folded(trained_on) == NOBODY:
-        return []
+        return TrainingPast()
     table = read_table(locate(trained_on, study.path), ["patient"], [])
-    return seen_in_training(table, "patient", study.slides["patient"].unique(), study.slides["path"])
+    seen = seen_in_training(table, "patient", study.slides["patient"].unique(), study.slides["path"])
+    return TrainingPast(patients=tuple(seen))
 
 
 def _digests(model: GivenSpec, study_path: Path) -> list[InputDigest]:

@@ -37,7 +37,7 @@ def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
     features = staged.features
     assert features is not None
     reproduced = _reproduced(plan, dataset, model.head) if isinstance(model.head, GivenHeadSpec) else ""
-    dataset, by_slide, seen = _with_bags(dataset, features), dataset.task.has_slide_bags, staged.seen_patients
+    dataset, by_slide = _with_bags(dataset, features), dataset.task.has_slide_bags
     claim = plan.spec.claim(dataset.name, model.name, dataset.classes[1]).model_copy(update={"bags": by_slide})
     if isinstance(model.head, GivenHeadSpec):
         heads, trained = FoldHeads(dataset, [staged.manifests[dataset.name]]), []
@@ -51,13 +51,13 @@ def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
         heads, trained = FoldHeads(dataset, [each.key for each in outcomes]), list(map(_record, outcomes))
         head = _trained_as(model, most)
     scored = _scored(heads)
-    request = audit_request(claim, dataset, scored, None if seen is None else len(set(seen) & set(scored["patient"])))
+    request = audit_request(claim, dataset, scored, staged.past.overlap(scored["patient"].unique()))
     request.from_feature_files, request.embeddings = not features.encoder, _put_embeddings(scored)
     editor = BagEdits(heads, features.encoder, plan.expectations[dataset.name], plan.spec.sampling)
     if (edits := editor.of_slides(scored) if by_slide else editor.of_tiles(scored)) is not None:
         request.edits = put_table(store, edits, "scores")
     audit = reach_verdict(request)
-    if seen is None and model.is_trained_here:
+    if not staged.past.is_known and model.is_trained_here:
         audit = audit.model_copy(update={"notes": [*audit.notes, ENCODER_OF_UNKNOWN_PAST]})
     source = f"'{model.name}' took {features.width} features a tile from {features.origin}."
     return Audited(
@@ -82,7 +82,7 @@ def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
         scored=scored,
         scores_key=request.scores,
         exhibits=_exhibits(heads),
-        seen_patients=seen or [],
+        seen_patients=list(staged.past.patients),
     )
 
 

@@ -108,10 +108,10 @@ def audit_given(plan: Plan, dataset: Dataset, model: GivenSpec, reproduced: str)
     evidence = gather_evidence(plan, models, ["audit"], saliency_tiles, random_baseline=False)
     if models.unscored:
         return Waiting(model.name, models.unscored)
-    card, seen = given_card(models.keys[0]), staged.seen_patients
+    card = given_card(models.keys[0])
     claim = plan.spec.claim(dataset.name, model.name, dataset.classes[1])
     claim = claim.model_copy(update={"threshold": card.threshold_logit, "aggregate": model.aggregate})
-    request = evidence.request(claim, None if seen is None else len(set(seen) & set(evidence.scored["patient"])))
+    request = evidence.request(claim, staged.past.overlap(evidence.scored["patient"].unique()))
     audit = reach_verdict(request)
     if model.speaks_in_logits and (evidence.scored["score"] * (-1 if card.negated else 1)).between(0, 1).all():
         audit = audit.model_copy(update={"notes": [*audit.notes, LOOKS_LIKE_PROBABILITY]})
@@ -132,7 +132,7 @@ def audit_given(plan: Plan, dataset: Dataset, model: GivenSpec, reproduced: str)
         scored=evidence.scored,
         scores_key=request.scores,
         exhibits=exhibits_for(evidence, with_unlabelled=not model.closed),
-        seen_patients=seen or [],
+        seen_patients=list(staged.past.patients),
     )
 
 

@@ -16,6 +16,7 @@ from histoaudit.core.tables import get_table, put_table
 from histoaudit.study.loading import Study
 from histoaudit.study.outlines import Outlines
 from histoaudit.study.spec import StudySpec
+from histoaudit.study.training_patients import TrainingPast
 
 
 class StagedFeatures(Schema):
@@ -32,7 +33,7 @@ class StagedModel(Schema):
     initial_weights: str = ""  # of a network to train
     manifests: dict[str, str] = Field(default_factory=dict)  # of a given model, by task
     code_sha256: str = ""  # what the services must trust to run it
-    seen_patients: list[str] | None = None  # the study's that it was trained on; None if unknown
+    past: TrainingPast = TrainingPast()
     own_scores: str | None = None  # the table to reproduce
     features: StagedFeatures | None = None  # of a model of bags
     inputs: list[InputDigest] = Field(default_factory=list)

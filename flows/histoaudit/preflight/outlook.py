@@ -27,6 +27,7 @@ from histoaudit.study.model_specs import BagSpec, ModelSpec
 from histoaudit.study.outlines import OUTSIDE
 from histoaudit.study.problems import Problems
 from histoaudit.study.spec import StudySpec
+from histoaudit.study.training_patients import TrainingPast
 
 PATCHES_IN_ALL, PATCHES_PER_SLIDE = 10_000, (2, 64)
 STEP = "Opening slides"
@@ -41,7 +42,7 @@ class Alike:
     names: list[str]
     cut: Cut
     trained_here: bool
-    seen_patients: frozenset[str] | None  # in training elsewhere; None if unknown
+    past: TrainingPast
 
 
 def cut_of(spec: StudySpec, model: ModelSpec) -> Cut:
@@ -51,10 +52,10 @@ def cut_of(spec: StudySpec, model: ModelSpec) -> Cut:
 
 
 def alike_models(spec: StudySpec, task: str, staged: Mapping[str, StagedModel]) -> list[Alike]:
-    groups: dict[tuple[Cut, bool, frozenset[str] | None], list[str]] = defaultdict(list)
+    groups: dict[tuple[Cut, bool, TrainingPast], list[str]] = defaultdict(list)
     for model in spec.models_for(task):
-        seen = [] if model.is_trained_here or model.name not in staged else staged[model.name].seen_patients
-        groups[cut_of(spec, model), model.is_trained_here, None if seen is None else frozenset(seen)].append(model.name)
+        past = staged[model.name].past if model.name in staged else TrainingPast()
+        groups[cut_of(spec, model), model.is_trained_here, past].append(model.name)
     return [Alike(names, *shared) for shared, names in groups.items()]
 
 
@@ -116,7 +117,7 @@ def outlook_of(study: Study, name: str, models: Alike) -> tuple[TaskOutlook, pd.
     shape = models.cut if isinstance(models.cut, TileShape) else None
     are_drawn = task.mask_column or study.spec.nuclei.column
     has_masks = bool(task.relied_on_area or (shape and (are_drawn or shape.mpp <= MAX_NUCLEI_MPP)))
-    seen = None if models.seen_patients is None else len(models.seen_patients & set(tested["patient"]))
+    seen = models.past.overlap(tested["patient"].unique())
     claim = claim.model_copy(update={"attributes": in_tables, "explains": ()})
     power = power_of(claim, tested, has_masks, from_feature_files=not shape, trained_on_patients=seen)
     later = "It is measured when the slides are tiled, so its power is not known yet."

@@ -4,12 +4,31 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from histoaudit.core.schema import Schema
 from histoaudit.study.columns import mapped, patients_in
 from histoaudit.study.study_joins import SLIDE_SUFFIXES
 from histoaudit.study.tables import Table
 from histoaudit.study.text import folded
 
 WORDS_AND_NUMBERS = re.compile(r"[^\W\d_]+|\d+")
+
+
+class TrainingPast(Schema):
+    """Whom a model learned from before the study."""
+
+    patients: tuple[str, ...] = ()  # those of the study, sorted
+    is_known: bool = True  # if not, it may have learned from others too
+
+    def __or__(self, other: "TrainingPast") -> "TrainingPast":
+        """Of a model made of both."""
+        return TrainingPast(
+            patients=tuple(sorted({*self.patients, *other.patients})), is_known=self.is_known and other.is_known
+        )
+
+    def overlap(self, tested: Iterable[str]) -> int | None:
+        """How many of these it learned from. None if none is known, but some cannot be ruled out."""
+        count = len(set(self.patients).intersection(tested))
+        return count if count or self.is_known else None
 
 
 def seen_in_training(table: Table, column: str, tested: Iterable[str], slide_paths: Iterable[str] = ()) -> list[str]:
