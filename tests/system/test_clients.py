@@ -358,6 +358,19 @@ def test_a_study_sends_what_it_names_and_nothing_else(tmp_path):
     assert str(tmp_path / "pool/a.svs").lstrip("/") in study_files(absolute)[1]
 
 
+@pytest.mark.parametrize(
+    ("last_patient", "column", "sent"), [("", "consent", ["a.svs"]), ("c", "consnet", [])], ids=["row", "filter"]
+)
+def test_a_fault_in_a_study_sends_no_slide_that_its_filters_would_leave_out(tmp_path, last_patient, column, sent):
+    rows = {"slide": ["a.svs", "b.svs", "c.svs"], "patient": ["a", "b", last_patient], "consent": ["yes", "no", "no"]}
+    for name in rows["slide"]:
+        (tmp_path / name).write_text(name)
+
+    _, files = study_files(write_study(tmp_path, rows, filters=[{"column": column, "keep": "yes"}]))
+
+    assert set(files) == {"study.yaml", "slides.csv", *sent}
+
+
 def test_a_slide_sends_its_whole_series_and_a_folder_of_tiles_is_refused(tmp_path):
     series = sorted(shared("slides/dicom_camelyon_jpeg").iterdir())
     (tmp_path / "1.png").touch()

@@ -10,9 +10,11 @@ from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.files import require_file
 from histoaudit.core.places import Address, is_remote
 from histoaudit.core.slide_files import SlideFiles, find_slide
+from histoaudit.study.bad_rows import without_bad_rows
 from histoaudit.study.cohort import SLIDE_COLUMNS, locate, rows_to_filter
 from histoaudit.study.filters import apply_filters
 from histoaudit.study.model_specs import BagSpec, GivenSpec
+from histoaudit.study.problems import Problems
 from histoaudit.study.spec import StudySpec
 from histoaudit.study.study_file import cards_named_in, read_study_file
 from histoaudit.study.study_joins import joined
@@ -120,7 +122,6 @@ def _gather_cohort(gathered: _Gathered, spec: StudySpec, study: _Named) -> None:
 
 
 def _kept_rows(table: Table, spec: StudySpec) -> list[int]:
-    """A slide that the filters leave out stays here. With a bad row, all go, so that the gateway can check the rest."""
-    with suppress(InputError):
-        return list(apply_filters(rows_to_filter(table), spec.filters)[0].index)
-    return list(table.cells.index)
+    """Only a slide that the filters are known to keep leaves this machine. The gateway names what is wrong."""
+    kept = without_bad_rows(table, lambda rows: apply_filters(rows_to_filter(rows), spec.filters)[0], Problems())
+    return [] if kept is None else list(kept.index)

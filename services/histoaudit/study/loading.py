@@ -1,9 +1,8 @@
 """Reads a study and everything it names, and refuses it before any long work if it cannot run."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import pandas as pd
 
@@ -12,6 +11,7 @@ from histoaudit.core.files import file_sha256
 from histoaudit.core.provenance import FilterStep, InputDigest
 from histoaudit.core.recipes import Mark
 from histoaudit.core.results import INTERNAL
+from histoaudit.study.bad_rows import CAUSED_BY_LOST_ROWS, without_bad_rows
 from histoaudit.study.classes import choose_classes, truth_classes
 from histoaudit.study.cohort import (
     MEASURED_NAMES,
@@ -26,7 +26,7 @@ from histoaudit.study.cohort import (
 from histoaudit.study.columns import attribute_values
 from histoaudit.study.filters import apply_filters, column_of
 from histoaudit.study.outlines import Outlines
-from histoaudit.study.problems import Problems, RowsError
+from histoaudit.study.problems import Problems
 from histoaudit.study.profiles import settled, settled_models
 from histoaudit.study.spec import StudySpec, TaskSpec
 from histoaudit.study.study_file import read_study_file
@@ -34,18 +34,6 @@ from histoaudit.study.study_joins import joined
 from histoaudit.study.study_outlines import note_unmapped, outline_notes, read_annotations
 from histoaudit.study.tables import Table, read_table
 from histoaudit.study.text import column_key, folded, listed
-
-MAX_ATTEMPTS = 100
-CAUSED_BY_LOST_ROWS = (
-    "one_class",
-    "unknown_class",
-    "no_internal_cohort",
-    "empty_join",
-    "unknown_value",
-    "unknown_cohort",
-)
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -92,13 +80,13 @@ def _inspect(path: Path, spec: StudySpec, problems: Problems) -> Study | None:
         kept, steps = _filtered(rows, spec, path)
         return kept, slides_from(kept, mask_columns), steps
 
-    if (read := _without_bad_rows(table, read_slides, problems)) is None:
+    if (read := without_bad_rows(table, read_slides, problems)) is None:
         return None
     table, slides, filtered = read
     tables, regions, outlines = {"slides": table}, None, {}
     if spec.regions:
         tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
-        regions = _without_bad_rows(tables["regions"], lambda rows: regions_from(rows, slides), problems)
+        regions = without_bad_rows(tables["regions"], lambda rows: regions_from(rows, slides), problems)
     if drawn := [name for task in spec.tasks.values() for name in task.outline_classes]:
         table.column("annotation")
         outlines = read_annotations(slides, spec.annotations, problems)
@@ -118,21 +106,6 @@ def _shared_sites(slides: pd.DataFrame) -> Iterator[str]:
                 f"Patients of cohort '{cohort}' from sites that the internal cohort has too "
                 f"({listed(sites[rows.index].unique())}): {rows['patient'].nunique()}."
             )
-
-
-def _without_bad_rows(table: Table, read: Callable[[Table], Result], problems: Problems) -> Result | None:
-    """Sets aside the rows that each attempt refuses, so that the next finds the faults behind them."""
-    for attempt in range(MAX_ATTEMPTS):
-        try:
-            return None if table.cells.empty else read(table)
-        except RowsError as error:
-            problems.add_error(error)
-            table = replace(table, cells=table.cells.drop(error.lines))
-        except InputError as error:
-            if not attempt or error.reason not in CAUSED_BY_LOST_ROWS:
-                problems.add_error(error)
-            break
-    return None
 
 
 def _tasks(study: Study, tables: Mapping[str, Table], problems: Problems) -> dict[str, TaskSpec]:
