@@ -37,7 +37,7 @@ def fetch(name: Name, out: Out) -> None:
 
     with open_gateway() as gateway, ProgressBars() as bars:
         (operation := gateway.operation(name)).result(bars)
-        written = fetch_results(operation, out)
+        written = fetch_results(gateway, operation, out)
     print(f"Wrote {len(written)} files to {out}.")
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from histoaudit.api.batches import each_file, require_distinct_stems
+from histoaudit.api.leftovers import remove_leftovers
 from histoaudit.api.predicting import PredictedFile, write_predictions
 from histoaudit.api.scores import protect_inputs
 from histoaudit.cli.server_option import open_gateway
-from histoaudit.client import Operation
+from histoaudit.client import Gateway, Operation
 from histoaudit.client.operations import Response
 from histoaudit.core.errors import InputError
-from histoaudit.core.files import make_output_folder, write_atomically
+from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
 from histoaudit.core.permits import FILE_ENDINGS
 from histoaudit.core.places import Address, stem_of
 from histoaudit.core.predictions import Prediction
@@ -44,7 +45,7 @@ def run_study(study: Path, out: Path, monitor: Monitor) -> StudyResult:
         operation = gateway.start_study(pb.StartStudyRequest(study=gateway.upload_study(study, monitor)))
         print(f"Started {operation.name}. It goes on if the connection is lost.", file=sys.stderr)
         finished(operation, monitor)
-        fetch_results(operation, out)
+        fetch_results(gateway, operation, out)
     return _read(out / "audit.json", StudyResult)
 
 
@@ -62,7 +63,7 @@ def audit_scores(
             **options,
         )
         finished(operation := gateway.audit_table(request))
-        fetch_results(operation, out)
+        fetch_results(gateway, operation, out)
     return _read(out / "audit.json", Result).audits[0]
 
 
@@ -144,12 +145,24 @@ def finished(operation: Operation[Response], monitor: Monitor | None = None) -> 
         raise
 
 
-def fetch_results(operation: Operation[Any], out: Path) -> list[Path]:
+def fetch_results(gateway: Gateway, operation: Operation[Any], out: Path) -> list[Path]:
     """With the operation's name, by which `models register DIR` finds the study."""
     make_output_folder(out)
-    written = operation.fetch_all(out)
+    written, names = operation.fetch_all(out), {file.name for file in operation.result().files}
+    if "audit.json" in names:
+        earlier = _earlier_checksums(gateway, out)
+        remove_leftovers(out, names, lambda path: file_sha256(path) in earlier)
     write_atomically(out / OPERATION_FILE, f"{operation.name}\n".encode())
     return written
+
+
+def _earlier_checksums(gateway: Gateway, out: Path) -> set[str]:
+    """Of the results that were last fetched to this folder. None, unless the gateway still has them."""
+    try:
+        earlier = gateway.operation((out / OPERATION_FILE).read_text(errors="replace").strip())
+        return {file.sha256 for file in earlier.result().files}
+    except (FileNotFoundError, InputError):
+        return set()
 
 
 def described(model: pb.Model) -> str:
