@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.store import Store
 from histoaudit.flows.donors import with_donors
 from histoaudit.imaging.codec import decode
 from histoaudit.imaging.colour_edits import with_flat_glass, with_stain_of
@@ -19,6 +21,7 @@ from histoaudit.imaging.marks import MARKS
 from histoaudit.imaging.slides import open_slide
 from histoaudit.statistics.duplicates import near_duplicates
 from histoaudit.statistics.gates import find_copies
+from histoaudit.statistics.servicer import _alike_slides
 from histoaudit.tiling.cutting import Cutter
 from histoaudit.tiling.grid import plan_grid
 from histoaudit.tiling.survey import SlideSurvey, fingerprint
@@ -146,3 +149,15 @@ def test_copies_within_a_patient_are_counted_apart(fields, tmp_path):
     copies = find_copies(slides)
 
     assert (copies.across_patients, copies.within_patients) == ([("c", "e")], 2)
+
+
+def test_copies_are_found_across_blocks_and_the_same_slides_are_searched_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("histoaudit.statistics.duplicates.BLOCK_SLIDES", 4)
+    pictures = list(np.random.default_rng(0).integers(0, 200, (10, 96, 96), np.uint8))
+    slides = pd.DataFrame({"fingerprint": [each.tobytes() for each in (*pictures, pictures[5].T, pictures[0])]})
+    store = Store(FolderBlobs(tmp_path), "local")
+
+    assert _alike_slides(store, slides[::-1]) == [(0, 11), (1, 6)]
+    assert _alike_slides(store, slides) == [(0, 11), (5, 10)]
+    monkeypatch.delattr("histoaudit.statistics.servicer.alike_pairs")
+    assert _alike_slides(store, slides.assign(task="another")) == [(0, 11), (5, 10)]

@@ -42,7 +42,7 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
     rows = internal.scored()
     reference = auroc(rows)
     edits = None if evidence.edits is None else replace(internal, tiles=evidence.edits)
-    copies = find_copies(evidence.slides)
+    copies = find_copies(evidence.slides, evidence.alike_slides)
     if gate := failed_gate(evidence, rows, copies):
         checks = Checks(gate, _stopped_by(gate, claim, evidence))
     else:

@@ -15,6 +15,7 @@ from histoaudit.core.results import (
     EmbeddingRisk,
     NucleiEvidence,
 )
+from histoaudit.statistics.duplicates import Pairs
 
 SCORE_COLUMNS = ("patient", "slide", "cohort", "fold", "label", "score")
 EDIT_COLUMNS = ("patient", "slide", "fold", "label", "score")
@@ -25,6 +26,7 @@ class Evidence:
     scores: pd.DataFrame
     edits: pd.DataFrame | None = None  # None where there are no pixels
     slides: pd.DataFrame | None = None
+    alike_slides: Pairs | None = None  # rows of `slides`, if they were searched already
     missing_patients: Mapping[str, int] = field(default_factory=dict)  # by cohort; 0 names one that may have no rows
     missing_row_shares: Mapping[str, float] = field(default_factory=dict)  # by cohort
     trained_on_patients: int | None = None  # of those scored; None if unknown

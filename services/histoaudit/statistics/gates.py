@@ -7,7 +7,7 @@ import pandas as pd
 from histoaudit.core.results import INTERNAL, Check
 from histoaudit.statistics.auroc import Scored
 from histoaudit.statistics.challenges import MAX_MISSING_SHARE, MIN_PATIENTS, not_run
-from histoaudit.statistics.duplicates import near_duplicates
+from histoaudit.statistics.duplicates import Pairs, alike_pairs
 from histoaudit.statistics.evidence import Evidence
 
 MAX_PAIRS_NAMED = 20
@@ -26,16 +26,12 @@ class Copies:
     within_patients: int
 
 
-def find_copies(slides: pd.DataFrame | None) -> Copies:
-    if slides is None or not (column := next((name for name in ("fingerprint", "sha256") if name in slides), "")):
+def find_copies(slides: pd.DataFrame | None, pairs: Pairs | None = None) -> Copies:
+    """`pairs` are the slides' `alike_pairs`, if the caller has them."""
+    if slides is None:
         return Copies([], 0)
+    pairs = alike_pairs(slides) if pairs is None else pairs
     names, patients = slides["slide"].tolist(), slides["patient"].tolist()
-    # Identical files first: a slide with more copies than there are candidates could otherwise hide one.
-    first_alike = pd.Series(range(len(slides))).groupby(slides[column].to_numpy()).transform("min")
-    distinct = first_alike.unique().tolist()
-    pairs = [(first, copy) for copy, first in enumerate(first_alike) if first != copy]
-    if column == "fingerprint":  # feature files have none
-        pairs += [(distinct[a], distinct[b]) for a, b in near_duplicates(slides["fingerprint"].iloc[distinct].tolist())]
     across = [(names[a], names[b]) for a, b in pairs if patients[a] != patients[b]]
     return Copies(across, len(pairs) - len(across))
 

@@ -1,9 +1,11 @@
 """StatisticsService."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any, get_args
 
 import grpc
+import pandas as pd
 
 from histoaudit.core.bags import BagList
 from histoaudit.core.calls import current_call
@@ -21,6 +23,7 @@ from histoaudit.core.tile_lists import TileList
 from histoaudit.imaging.codec import decode
 from histoaudit.statistics.audit import audit
 from histoaudit.statistics.comparison import Contender, compare
+from histoaudit.statistics.duplicates import Pairs, alike_pairs
 from histoaudit.statistics.embeddings import embedding_risk
 from histoaudit.statistics.evidence import SCORE_COLUMNS, Evidence, require_columns
 from histoaudit.statistics.overlap import ExplainedTile, overlap_by_type
@@ -31,6 +34,7 @@ from histoaudit.v1 import statistics_pb2_grpc as rpc
 
 COMPARISON = Stage("comparison", version=1)
 REPRODUCTION = Stage("reproduction", version=2)
+COPIES = Stage("copies", version=1)
 AUDIT = Stage("audit", version=9)
 
 
@@ -48,10 +52,12 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
             trained_on = request.trained_on_patients if request.HasField("trained_on_patients") else None
 
             def compute() -> Product:
+                slides = get_table(store, request.slides, "slide_survey") if request.slides else None
                 evidence = Evidence(
                     scores=get_table(store, request.scores, "scores"),
                     edits=get_table(store, request.edits, "scores") if request.edits else None,
-                    slides=get_table(store, request.slides, "slide_survey") if request.slides else None,
+                    slides=slides,
+                    alike_slides=None if slides is None else _alike_slides(store, slides),
                     missing_patients=missing,
                     trained_on_patients=trained_on,
                     from_feature_files=request.from_feature_files,
@@ -118,6 +124,18 @@ class StatisticsServicer(Servicer, rpc.StatisticsServiceServicer):
             return REPRODUCTION.run_once(store, inputs, claim.model_dump(mode="json"), compute)
 
         return self.answer(context, request.tenant, pb.ReproducePaperResponse, work)
+
+
+def _alike_slides(store: Store, slides: pd.DataFrame) -> Pairs | None:
+    """The search compares all pairs, so the audits of the same slides share one."""
+    if "fingerprint" not in slides:
+        return None
+    digest = hashlib.sha256()
+    for fingerprint in slides["fingerprint"]:
+        digest.update(fingerprint)
+    inputs = {"fingerprints": digest.hexdigest()}
+    found = COPIES.run_once(store, inputs, {}, lambda: Product({}, {"pairs": alike_pairs(slides)}))
+    return [(first, second) for first, second in found.manifest.summary["pairs"]]
 
 
 def _nuclei(store: Store, key: str, source: dict[str, str], seed: int) -> NucleiEvidence:
