@@ -1,7 +1,6 @@
 """Puts an encoder or a column of feature files in the store, and tries the user's own head on their width."""
 
 import hashlib
-import math
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,7 +28,7 @@ from histoaudit.imaging.slides import read_header
 from histoaudit.models.checkpoints import put_weights
 from histoaudit.models.device import on_device
 from histoaudit.models.encoder_files import find_encoder, read_encoder
-from histoaudit.study.cohort import locate, users_column
+from histoaudit.study.cohort import locate, stated_mpp, users_column
 from histoaudit.study.feature_files import read_feature_file
 from histoaudit.study.loading import Study
 from histoaudit.study.model_specs import BagSpec, GivenHeadSpec
@@ -124,7 +123,7 @@ def _files(store: Store, study: Study, model: BagSpec, keep: bool) -> StagedFeat
 
 def _stage_file(store: Store, row: Mapping[Any, Any], path: Path, tile_level0_px: int | None, keep: bool) -> Outcome:
     """Its manifest is like that of a tiled slide. The slide's own file, if there is one, gives only its size."""
-    header, mpp, digest = None, None if math.isnan(row["mpp"]) else row["mpp"], file_sha256(path)
+    header, mpp, digest = None, stated_mpp(row), file_sha256(path)
     with suppress(SlideError):
         header = None if row["path"] == str(path) else read_header(row["path"])
         mpp = pixel_size(header, mpp) if header else mpp

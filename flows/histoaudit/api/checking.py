@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from histoaudit.flows.plan import StagedModel
-    from histoaudit.preflight.cost import Speed
+    from histoaudit.preflight.timing import Speed
     from histoaudit.report.check_page import OutlinedSlide
     from histoaudit.study.loading import Study
 
@@ -101,7 +101,7 @@ def _check_other_files(
     """
     from histoaudit.api.expectations import stage_expectations
     from histoaudit.api.weights import stage_model
-    from histoaudit.preflight.cost import time_networks
+    from histoaudit.preflight.timing import time_networks
     from histoaudit.study.cohort import locate_slide
     from histoaudit.study.model_specs import IMAGENET, NetworkSpec
     from histoaudit.study.text import listed

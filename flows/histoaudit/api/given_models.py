@@ -135,7 +135,7 @@ def _card(study: Study, model: GivenSpec, source: NetworkSource, task: TaskSpec)
         **model.model_dump(include={"mean", "std", "output"}),
         positive_output=outputs.index(folded(task.classes.positive)),
         negated=negated,
-        threshold_logit=(-threshold if negated else threshold) + 0.0,
+        threshold_logit=(-threshold if negated else threshold) + 0.0,  # never -0.0, which would be another card
         layer=model.layer or "",
     )
 
@@ -144,7 +144,7 @@ def _stands_for_negative(study: Study, model: GivenSpec, task: TaskSpec) -> bool
     """Only a task's one negative class will do: being of one of several says nothing of the others."""
     if not model.positive or task.classes.of(model.positive) == POSITIVE:
         return False
-    rows = study.regions if task.label.source == "regions" and study.regions is not None else study.slides
+    rows = study.label_table(task)
     values = rows[users_column(task.label.column)].unique() if task.label.column else [task.label.negative or OUTSIDE]
     if {folded(value) for value in values if task.classes.of(value) == NEGATIVE} != {folded(model.positive)}:
         raise InputError(

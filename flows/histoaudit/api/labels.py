@@ -2,15 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import pandas as pd
 
-from histoaudit.api.batches import PathLike
 from histoaudit.study.driver_labels import DriverLabels, derive_labels
-from histoaudit.study.tables import Source
-
-TableLike = PathLike | pd.DataFrame
+from histoaudit.study.tables import TableLike, as_source
 
 
 def label_mutations(
@@ -21,9 +17,5 @@ def label_mutations(
     `significant` is a table of `gene` and `variant`; with it, only those variants give a label.
     """
     mafs = [maf] if isinstance(maf, str | os.PathLike | pd.DataFrame) else maf
-    listed = None if significant is None else _source(significant)
-    return derive_labels([_source(each) for each in mafs], positive, negative, listed)
-
-
-def _source(table: TableLike) -> Source:
-    return table if isinstance(table, pd.DataFrame) else Path(table)
+    listed = None if significant is None else as_source(significant)
+    return derive_labels([as_source(each) for each in mafs], positive, negative, listed)

@@ -1,7 +1,6 @@
 """Proposes regions for microdissection, with no server and no store."""
 
 import io
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from histoaudit.core.progress import Monitor
 from histoaudit.core.recipes import TileShape
 from histoaudit.core.results import MAX_SEED
 from histoaudit.core.schema import validate
-from histoaudit.study.cohort import SLIDE_COLUMNS, slides_from
+from histoaudit.study.cohort import SLIDE_COLUMNS, slides_from, stated_mpp
 from histoaudit.study.file_names import distinct_names
 from histoaudit.study.spreadsheets import to_csv
 from histoaudit.study.tables import read_table
@@ -129,7 +128,7 @@ def _propose(
         raise SlideError(f"has no outline of '{within}'.", "no_outline")
     tumour = outlines.areas[drawn]
     with open_slide(row["path"]) as slide:
-        slide_mpp = pixel_size(slide, None if math.isnan(row["mpp"]) else row["mpp"])
+        slide_mpp = pixel_size(slide, stated_mpp(row))
         grid = plan_grid(slide, slide_mpp, options.size_px, options.mpp)
         if not (regions := choose_regions(slide, grid, tumour, options.side_um, options.count, options.seed)):
             return []

@@ -23,11 +23,9 @@ from histoaudit.statistics.units import unit_of
 from histoaudit.study.barcodes import site_of
 from histoaudit.study.joins import Clinical
 from histoaudit.study.score_tables import Columns, ScoreTable, load_scores
-from histoaudit.study.tables import Source, open_table
+from histoaudit.study.tables import Source, TableLike, as_source, open_table
 from histoaudit.study.text import column_key
 from histoaudit.study.training_patients import seen_in_training
-
-TableLike = str | os.PathLike[str] | pd.DataFrame
 
 
 def audit_scores(
@@ -81,9 +79,9 @@ def audit_scores(
     ]
     if out is not None:
         protect_inputs(Path(out), files)
-    clinical = None if join is None else Clinical(_source(join), join_on or patient, columns.joinable)
+    clinical = None if join is None else Clinical(as_source(join), join_on or patient, columns.joinable)
     named = [None if value is None else str(value) for value in (positive, negative)]
-    loaded = load_scores(_source(table), _externals(external), clinical, columns, *named)
+    loaded = load_scores(as_source(table), _externals(external), clinical, columns, *named)
     sign = -1 if lower_is_positive else 1
     declared: dict[str, Any] = {
         "task": label,
@@ -122,10 +120,6 @@ def audit_scores(
     return found
 
 
-def _source(table: TableLike) -> Source:
-    return table if isinstance(table, pd.DataFrame) else Path(table)
-
-
 def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike]) -> dict[str, Source]:
     """Each is named by its key or its file."""
     if isinstance(given, str | os.PathLike | pd.DataFrame):
@@ -140,7 +134,7 @@ def _externals(given: TableLike | Sequence[TableLike] | Mapping[str, TableLike])
     )
     if len({INTERNAL, *(name for name, _ in pairs)}) <= len(pairs):
         raise InputError(f"External tables need different file names, and none called '{INTERNAL}'.", "invalid_value")
-    return {name: _source(each) for name, each in pairs}
+    return {name: as_source(each) for name, each in pairs}
 
 
 def protect_inputs(out: Path, inputs: Sequence[Path]) -> None:
@@ -167,7 +161,7 @@ def _overlap(loaded: ScoreTable, trained_on: TableLike | None, patient: str) -> 
     cross_validated = scores["fold"][internal].nunique() > 1
     if trained_on is None:
         return 0 if cross_validated else None
-    table = open_table(_source(trained_on), "table of training patients", [patient])
+    table = open_table(as_source(trained_on), "table of training patients", [patient])
     if cross_validated:
         loaded.notes.append(
             "Internal patients were taken as held out by their folds, and not sought among the training patients."

@@ -9,11 +9,11 @@ import pandas as pd
 from histoaudit.core.bags import FEATURE_COLUMNS, put_bag_list
 from histoaudit.core.packs import locator_columns
 from histoaudit.core.recipes import TileRecipe
-from histoaudit.core.results import EXTERNAL_FOLD, FEATURE_SHARE_COLUMN, KEPT, PLAIN
+from histoaudit.core.results import FEATURE_SHARE_COLUMN, KEPT, PLAIN
 from histoaudit.core.tile_lists import DONORS, TILE_VARIANTS, put_tile_list
 from histoaudit.flows.calls import fan_out
 from histoaudit.flows.dataset import Dataset
-from histoaudit.flows.model_steps import gather, in_order, shards
+from histoaudit.flows.model_steps import gather, in_order, models_for, shards
 from histoaudit.flows.session import current_session
 from histoaudit.flows.tiling_step import TiledSlide
 from histoaudit.v1 import inference_pb2 as pb
@@ -84,7 +84,5 @@ class FoldHeads:
     ) -> pd.DataFrame:
         parts, requests = list(shards(tiles)), []
         for part in parts:
-            fold = part["fold"].iloc[0]
-            heads = self.keys if fold == EXTERNAL_FOLD else [self.keys[fold]]
-            requests.append(request(heads, put_bag_list(current_session().store, part, columns)))
+            requests.append(request(models_for(part, self.keys), put_bag_list(current_session().store, part, columns)))
         return in_order(parts, gather(fan_out(step, requests), "scores", "scores"))

@@ -26,7 +26,7 @@ from histoaudit.flows.tiling_step import TiledCohort, TiledSlide, describe_exclu
 from histoaudit.study.classes import NEGATIVE, OUT_OF_SCOPE, POSITIVE, UNLABELLED
 from histoaudit.study.cohort import MEASURED_NAMES, users_column
 from histoaudit.study.columns import attribute_values
-from histoaudit.study.fold_designs import Dealt, deal
+from histoaudit.study.fold_designs import Dealt
 from histoaudit.study.folds import Fold
 from histoaudit.study.labels import SlideTiles
 from histoaudit.study.loading import Study
@@ -124,7 +124,7 @@ def build_dataset(study: Study, cohort: TiledCohort, name: str, in_folds: bool =
     internal = labelled[labelled["cohort"] == INTERNAL]
     with said_of(f"{study.path}, task '{name}'"):
         _require_both_classes(cohort, classes, internal)
-        dealt = _deal(study, task, internal) if in_folds else Dealt.all_tested(internal["patient"].unique())
+        dealt = study.deal(task, internal) if in_folds else Dealt.all_tested(internal["patient"].unique())
     tiles = tiles[~tiles["slide"].isin(dealt.unused_slides)]
     summary = TaskData(
         task=name,
@@ -226,22 +226,11 @@ def _require_both_classes(cohort: TiledCohort, classes: tuple[str, str], interna
             )
 
 
-def _deal(study: Study, task: TaskSpec, internal: pd.DataFrame) -> Dealt:
-    counts = (
-        internal.assign(sequenced=internal["region"] >= 0 if task.region_truth else False)
-        .groupby("slide")
-        .agg(tiles=("label", "size"), positive_tiles=("label", "sum"), microdissected=("sequenced", "any"))
-    )
-    slides = study.slides.join(counts, on="slide", how="inner")
-    assert task.folds is not None
-    return deal(slides, task.folds, task.label.source == "slides", study.spec.seed)
-
-
 def _label_rows(study: Study, task: TaskSpec) -> pd.DataFrame:
     """The path and the label's value of each row that the label is read from."""
     if task.label.source == "annotation":
         return study.slides[["path"]].assign(value=task.label.positive)
-    table = study.regions if task.label.source == "regions" and study.regions is not None else study.slides
+    table = study.label_table(task)
     return table[["path"]].assign(value=table[users_column(str(task.label.column))])
 
 

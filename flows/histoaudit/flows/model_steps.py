@@ -40,6 +40,12 @@ def shards(tiles: pd.DataFrame) -> Iterator[pd.DataFrame]:
             yield shard
 
 
+def models_for(shard: pd.DataFrame, by_fold: list[str]) -> list[str]:
+    """Those that never saw its patients: its own fold's or, for an external cohort, all."""
+    fold = shard["fold"].iloc[0]
+    return by_fold if fold == EXTERNAL_FOLD else [by_fold[fold]]
+
+
 def gather(outcomes: Sequence[Outcome], name: str, kind: str) -> pd.DataFrame:
     store = current_session().store
     return pd.concat([get_table(store, each.manifest.objects[name], kind) for each in outcomes], ignore_index=True)
@@ -155,10 +161,8 @@ class FoldModels:
     ) -> tuple[list[pd.DataFrame], list[Outcome]]:
         parts, requests = list(shards(tiles)), []
         for part in parts:
-            fold = part["fold"].iloc[0]
-            models = self.keys if fold == EXTERNAL_FOLD else [self.keys[fold]]
             key = put_tile_list(current_session().store, part, self.recipe, columns, types)
-            requests.append(request(models, key))
+            requests.append(request(models_for(part, self.keys), key))
         outcomes = fan_out(step, requests)
         self.unscored.extend(filter(None, (each.manifest.objects.get("unscored") for each in outcomes)))
         return parts, outcomes

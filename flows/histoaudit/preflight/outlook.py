@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.nuclei import MAX_NUCLEI_MPP
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.preflight import CheckPower, ClassCount, TaskOutlook
@@ -98,7 +98,7 @@ def with_usable_slides(study: Study, glimpses: list[Glimpse]) -> Study:
 def outlook_of(study: Study, name: str, models: Alike) -> tuple[TaskOutlook, pd.DataFrame]:
     """The outlook, and the task's labelled units."""
     task = study.spec.tasks[name]
-    try:
+    with said_of(f"{study.path}, task '{name}'"):
         study = study.for_task(task)
         units = labelled_units(study, task)
         if units["label"][units["cohort"] == INTERNAL].nunique() < 2:
@@ -108,8 +108,6 @@ def outlook_of(study: Study, name: str, models: Alike) -> tuple[TaskOutlook, pd.
                 "one_class",
             )
         tested = held_out(study, task, units) if models.trained_here else units
-    except InputError as error:
-        raise InputError(f"{study.path}, task '{name}': {error}", error.reason) from None
     values = () if task.label.source == "annotation" else units[users_column(str(task.label.column))].unique()
     negative = task.classes.negative_name(values) or OUTSIDE
     claim = study.spec.claim(name, "simulated", negative)

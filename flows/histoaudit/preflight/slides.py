@@ -20,6 +20,7 @@ from histoaudit.core.stages import Manifest
 from histoaudit.imaging.filters import tissue_mask
 from histoaudit.imaging.resolution import pixel_size
 from histoaudit.imaging.slides import Slide, open_slide, read_header
+from histoaudit.study.cohort import stated_mpp
 from histoaudit.study.outlines import Outlines
 from histoaudit.tiling.grid import Grid, plan_grid
 
@@ -42,7 +43,7 @@ def glimpse(row: Mapping[Any, Any], shape: TileShape, outlines: Outlines | None,
     path, rng = row["path"], np.random.default_rng(zlib.crc32(row["slide"].encode()))
     try:
         with nullcontext(read_header(path)) if is_remote(path) else open_slide(path) as slide:
-            mpp = pixel_size(slide, None if math.isnan(row["mpp"]) else row["mpp"])
+            mpp = pixel_size(slide, stated_mpp(row))
             grid = plan_grid(slide, mpp, shape.size_px, shape.mpp)
             tiles, misses = (
                 float(grid.columns * grid.rows),

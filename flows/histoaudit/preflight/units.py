@@ -7,7 +7,6 @@ from histoaudit.core.results import ATTRIBUTE_COLUMN, INTERNAL, NO_REGION
 from histoaudit.study.classes import NEGATIVE, POSITIVE, UNLABELLED
 from histoaudit.study.cohort import users_column
 from histoaudit.study.columns import attribute_values
-from histoaudit.study.fold_designs import deal
 from histoaudit.study.loading import Study
 from histoaudit.study.spec import TaskSpec
 
@@ -39,15 +38,7 @@ def labelled_units(study: Study, task: TaskSpec) -> pd.DataFrame:
 
 def held_out(study: Study, task: TaskSpec, units: pd.DataFrame) -> pd.DataFrame:
     """The units that would be scored: the external ones, and those that the task's folds test."""
-    internal = units[units["cohort"] == INTERNAL]
-    counts = (
-        internal.assign(sequenced=internal["region"] >= 0)
-        .groupby("slide")
-        .agg(tiles=("label", "size"), positive_tiles=("label", "sum"), microdissected=("sequenced", "any"))
-    )
-    assert task.folds is not None
-    slides = study.slides.join(counts, on="slide", how="inner")
-    dealt = deal(slides, task.folds, task.label.source == "slides", study.spec.seed)
+    dealt = study.deal(task, units[units["cohort"] == INTERNAL])
     tested = frozenset[str]().union(*(fold.test for fold in dealt.folds))
     return units[
         (units["cohort"] != INTERNAL) | (units["patient"].isin(tested) & ~units["slide"].isin(dealt.unused_slides))

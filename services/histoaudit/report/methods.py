@@ -1,7 +1,7 @@
 """The methods, written from the record of what ran."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from histoaudit.core.paper import BOOTSTRAPS
 from histoaudit.core.provenance import FilterStep, Split
@@ -9,6 +9,7 @@ from histoaudit.core.recipes import DEFAULT_REFERENCE, RANDOM_WEIGHTS, TileRecip
 from histoaudit.core.results import INTERNAL, TaskData, TrainedFold
 from histoaudit.core.study_result import GUIDED_GRADCAM, OCCLUSION, StudyResult
 from histoaudit.report.display_items import network_name
+from histoaudit.study.text import in_prose
 
 SELECTIONS = {"loss": "lowest validation loss", "slide_auroc": "highest AUROC on validation slides"}
 POOLINGS = {
@@ -48,7 +49,7 @@ def _after(steps: Sequence[FilterStep]) -> str:
     lost: dict[str, int] = defaultdict(int)
     for step in steps:
         lost[step.rule] += step.slides_lost
-    return f", after slides were left out for: {_joined(f'{rule} ({n})' for rule, n in lost.items())}" if lost else ""
+    return f", after slides were left out for: {in_prose(f'{rule} ({n})' for rule, n in lost.items())}" if lost else ""
 
 
 def _recipes(result: StudyResult) -> str:
@@ -57,7 +58,7 @@ def _recipes(result: StudyResult) -> str:
         if each.tiles:
             users[each.tiles][network_name(each.model)] = None
     differ = len({each.tiles for each in result.predictors}) > 1
-    cut = [_tiles(tiles, f"For {_joined(names)}, they" if differ else "They") for tiles, names in users.items()]
+    cut = [_tiles(tiles, f"For {in_prose(names)}, they" if differ else "They") for tiles, names in users.items()]
     dropped = "Tiles that were mostly background or of low contrast were dropped."
     return " ".join([*cut, dropped, "No colour profile was applied."]) * bool(cut)
 
@@ -77,7 +78,7 @@ def _networks(result: StudyResult) -> str:
     by_start: dict[str, list[str]] = defaultdict(list)
     for model, start in {fold.model: fold.started_from for fold in result.models}.items():
         by_start[STARTS.get(start, f"the weights in {start}")].append(network_name(model))
-    starts = "; ".join(f"{_joined(names)} started from {start}" for start, names in by_start.items())
+    starts = "; ".join(f"{in_prose(names)} started from {start}" for start, names in by_start.items())
     return (
         f"{starts}. All layers were trained with Adam and binary cross-entropy, on flipped tiles drawn inversely to "
         f"their class's frequency, from seed {result.seed}."
@@ -167,7 +168,7 @@ def _pooling(result: StudyResult) -> list[str]:
         pooled = f"the {POOLINGS[each.aggregate]} of its tiles, and a patient's that of their slides"
         users[OF_BAGS if each.scores_bags else pooled][network_name(each.model)] = None
     return [
-        (f"For {_joined(names)}, a" if len(users) > 1 else "A") + f" slide's score is {how}."
+        (f"For {in_prose(names)}, a" if len(users) > 1 else "A") + f" slide's score is {how}."
         for how, names in users.items()
     ]
 
@@ -184,8 +185,3 @@ def _features(result: StudyResult) -> list[str]:
             f"{as_paper * ('paper' in forms)}."
         )
     return list(dict.fromkeys(sentences))
-
-
-def _joined(names: Iterable[str]) -> str:
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last

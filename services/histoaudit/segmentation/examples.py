@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from skimage.measure import label
 
-from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.errors import InputError, SlideError, said_of
 from histoaudit.core.files import require_file
 from histoaudit.core.nuclei import MAX_TYPES, require_fine_enough
 from histoaudit.core.recipes import TileRecipe
@@ -85,16 +85,13 @@ class ExampleReader:
                 yield self._taught(str(path), decode(image), mpp)
 
     def _from_files(self, file: str, instances: str, types: str, stated_mpp: float) -> Example:
-        try:
-            with open_slide(Path(file)) as slide:
-                mpp = pixel_size(slide, self.slide_mpp if math.isnan(stated_mpp) else stated_mpp)
-                facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
-                if slide.width_px * slide.height_px > MAX_EXAMPLE_PIXELS:
-                    raise SlideError(f"has over {MAX_EXAMPLE_PIXELS:,} pixels. Crop it, or tile it first.", "too_large")
-                require_fine_enough(mpp)
-                pixels = slide.read(0, 0, 0, slide.width_px, slide.height_px)
-        except InputError as error:
-            raise InputError(f"{file}: {error}", error.reason) from None
+        with said_of(file), open_slide(Path(file)) as slide:
+            mpp = pixel_size(slide, self.slide_mpp if math.isnan(stated_mpp) else stated_mpp)
+            facts = SlideFacts(slide.width_px, slide.height_px, slide.objective_power, slide.origin_px)
+            if slide.width_px * slide.height_px > MAX_EXAMPLE_PIXELS:
+                raise SlideError(f"has over {MAX_EXAMPLE_PIXELS:,} pixels. Crop it, or tile it first.", "too_large")
+            require_fine_enough(mpp)
+            pixels = slide.read(0, 0, 0, slide.width_px, slide.height_px)
         if not instances:
             return self._taught(file, pixels, mpp)
         if holds_shapes(Path(instances)):

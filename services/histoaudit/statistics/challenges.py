@@ -12,6 +12,7 @@ from histoaudit.statistics.skill_lost import Finding, SkillLost
 MIN_PATIENTS = 10
 MAX_MISSING_SHARE = 0.10
 MAX_LABEL_ERROR = 0.10
+MIN_CONTROL_SKILL_KEPT = 0.5  # below this, a control edit ruins the model by itself
 MAX_GROWTH = 100  # past this, the estimate sits so near a threshold that a number would mislead
 
 

@@ -13,8 +13,7 @@ from scipy import linalg
 from histoaudit.core.results import ATTRIBUTE_COLUMN, EmbeddingRisk, Interval
 from histoaudit.statistics.auroc import Scored, auroc
 from histoaudit.statistics.challenges import MIN_PATIENTS
-from histoaudit.statistics.feature import mean_of
-from histoaudit.statistics.jackknife import Codes, Estimate, Values, divide, proportion_interval, sums
+from histoaudit.statistics.jackknife import Codes, Estimate, Values, divide, mean_of, proportion_interval, sums
 from histoaudit.statistics.strata import MISSING, patients_per_stratum, stratify
 from histoaudit.statistics.units import as_scored
 

@@ -1,8 +1,5 @@
 """Check E: does removing the expected feature cost more than removing as much of something else?"""
 
-import functools
-import operator
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +7,19 @@ import pandas as pd
 
 from histoaudit.core.results import COMPARABLE_COLUMN, MASK_AREA_COLUMN, REMOVED_COLUMN, Check, masking_column
 from histoaudit.statistics.auroc import auroc
-from histoaudit.statistics.challenges import MIN_PATIENTS, NO_SKILL, Context, Ruling, not_run, shortfall
-from histoaudit.statistics.jackknife import ALPHA, Estimate
+from histoaudit.statistics.challenges import (
+    MIN_CONTROL_SKILL_KEPT,
+    MIN_PATIENTS,
+    NO_SKILL,
+    Context,
+    Ruling,
+    not_run,
+    shortfall,
+)
+from histoaudit.statistics.jackknife import ALPHA, Estimate, mean_of
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort
 
-MIN_CONTROL_SKILL_KEPT = 0.5
 MIN_CONTROL_DRAWS = 5
 MIN_AREA_RATIO = 2 / 3
 SCORE_DECIMALS = 9  # so that those which lost nothing tie
@@ -95,11 +99,6 @@ def _by_class(rows: pd.DataFrame, values: pd.Series) -> pd.Series:
 
 def _alike(by_class: pd.Series) -> bool:
     return bool(by_class.min() > MIN_AREA_RATIO * by_class.max())
-
-
-def mean_of(draws: Sequence[Estimate]) -> Estimate:
-    """Draws are averaged as metrics. The metric of their mean score would average the damage away."""
-    return functools.reduce(operator.add, draws).scaled(1 / len(draws))
 
 
 def _judged(edits: Cohort, prefix: str, context: Context, share_if_one_sided: float = 0) -> Check:

@@ -1,6 +1,9 @@
 """Estimates that know their value without each patient, and the intervals that follow."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,6 +59,11 @@ class Estimate:
         spread = np.sum((squares - squares.mean()) ** 2)
         freedom = 2 * squares.sum() ** 2 / spread if spread > 0 else math.inf
         return t_quantile(min(self.patients, 1 + freedom), tail) * math.sqrt(self.variance)
+
+
+def mean_of(draws: Sequence[Estimate]) -> Estimate:
+    """Draws are averaged as metrics. The metric of their mean score would average the damage away."""
+    return functools.reduce(operator.add, draws).scaled(1 / len(draws))
 
 
 def t_quantile(patients: float, tail: float) -> float:

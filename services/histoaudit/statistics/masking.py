@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from histoaudit.core.results import MASKING_FORMS, Masking, MaskingArm, NucleiEvidence, masking_column
 from histoaudit.statistics.auroc import auroc
-from histoaudit.statistics.feature import mean_of
-from histoaudit.statistics.jackknife import Estimate, proportion_interval
+from histoaudit.statistics.jackknife import Estimate, mean_of, proportion_interval
 from histoaudit.statistics.performance import recall
 from histoaudit.statistics.skill_lost import SkillLost
 from histoaudit.statistics.units import Cohort

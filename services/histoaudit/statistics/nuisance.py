@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from histoaudit.core.results import Check, CheckKind, Nuisance
-from histoaudit.statistics.challenges import SUSPECTED, UNPROVEN, Challenge, Context, Ruling, not_run
-from histoaudit.statistics.feature import MIN_CONTROL_SKILL_KEPT
+from histoaudit.statistics.challenges import (
+    MIN_CONTROL_SKILL_KEPT,
+    SUSPECTED,
+    UNPROVEN,
+    Challenge,
+    Context,
+    Ruling,
+    not_run,
+)
 from histoaudit.statistics.jackknife import Estimate
 from histoaudit.statistics.skill_lost import Finding, SkillLost
 

@@ -6,7 +6,7 @@ from histoaudit.core.paper import Bootstrapped, Conclusion, Drop, PaperClaim, Pa
 from histoaudit.core.recipes import Thresholds
 from histoaudit.core.results import INTERNAL
 from histoaudit.statistics.bootstrap import CHANCE, Replicated
-from histoaudit.statistics.feature import MIN_CONTROL_SKILL_KEPT
+from histoaudit.statistics.challenges import MIN_CONTROL_SKILL_KEPT
 from histoaudit.statistics.jackknife import ALPHA
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from histoaudit.core.results import Check, Claim, Verdict
 from histoaudit.statistics.challenges import not_run
+from histoaudit.study.text import in_prose
 
 # Of several open questions, the reader hears first of the most worrying.
 MOST_WORRYING_FIRST = (
@@ -81,10 +82,6 @@ def _what_passed(checks: Sequence[Check]) -> str:
         f"finds {name} region by region" for name in passed("region")
     ]
     return (
-        f"The model's skill holds in cohort {_joined([repr(name) for name in passed('transfer')])}, does not come from "
-        f"{_joined(passed('confounder', 'nuisance'), 'or')}, and {_joined(mechanisms)}."
+        f"The model's skill holds in cohort {in_prose([repr(name) for name in passed('transfer')])}, does not come from "
+        f"{in_prose(passed('confounder', 'nuisance'), 'or')}, and {in_prose(mechanisms)}."
     )
-
-
-def _joined(names: Sequence[str], word: str = "and") -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {word} {names[-1]}"

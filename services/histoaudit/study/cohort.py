@@ -1,8 +1,10 @@
 """The slide table and the region table, checked."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -74,6 +76,11 @@ def slides_from(table: Table, mask_columns: Iterable[str] = ()) -> pd.DataFrame:
         raise table.refusal(placeless, lambda _: NO_PLACES, "tiles_have_no_places")
     # Sorted, so that the order of the user's rows changes no result.
     return slides.sort_values(["patient", "path"], ignore_index=True)
+
+
+def stated_mpp(row: Mapping[Any, Any]) -> float | None:
+    """What a row of `slides_from` gives in place of its file's own pixel size."""
+    return None if math.isnan(row["mpp"]) else float(row["mpp"])
 
 
 def rows_to_filter(table: Table) -> pd.DataFrame:

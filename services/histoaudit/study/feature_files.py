@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.study_result import FeatureKind
 from histoaudit.imaging.codec import encode
 from histoaudit.imaging.resolution import HOW_TO_GIVE_MPP, PLAUSIBLE_MPP
@@ -55,18 +55,16 @@ def read_feature_file(
 ) -> FeatureFile:
     """Only STAMP's files need the slide's pixel size, and only CLAM's the size of a tile."""
     try:
-        with h5py.File(path, "r") as file:
+        with said_of(str(path)), h5py.File(path, "r") as file:
             read = _stamp(file, slide_mpp) if "feats" in file else _trident_or_clam(file, tile_level0_px)
-        _check(read)
-        return _on_slide(read, slide_px)
+            _check(read)
+            return _on_slide(read, slide_px)
     except (OSError, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
         raise InputError(
             f"{path}: is not a whole HDF5 file of tile features. Name the .h5 files that TRIDENT, CLAM (h5_files) or "
             "STAMP wrote; their .pt files hold no coordinates.",
             "unreadable_features",
         ) from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}", error.reason) from None
 
 
 def _trident_or_clam(file: h5py.File, tile_level0_px: int | None) -> FeatureFile:

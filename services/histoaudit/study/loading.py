@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.files import file_sha256
 from histoaudit.core.provenance import FilterStep, InputDigest
 from histoaudit.core.recipes import Mark
@@ -25,6 +25,7 @@ from histoaudit.study.cohort import (
 )
 from histoaudit.study.columns import attribute_values
 from histoaudit.study.filters import apply_filters, column_of
+from histoaudit.study.fold_designs import Dealt, deal
 from histoaudit.study.outlines import Outlines
 from histoaudit.study.problems import Problems
 from histoaudit.study.profiles import settled, settled_models
@@ -52,6 +53,21 @@ class Study:
         """The slides that the task's own filters keep, and what those cost."""
         slides, steps = apply_filters(self.slides, task.filters)
         return replace(self, slides=slides, filtered=tuple(steps))
+
+    def label_table(self, task: TaskSpec) -> pd.DataFrame:
+        """The regions if the task's labels are theirs, or else the slides."""
+        return self.regions if task.label.source == "regions" and self.regions is not None else self.slides
+
+    def deal(self, task: TaskSpec, internal: pd.DataFrame) -> Dealt:
+        """The task's folds. `internal` has the slide, label and any region of each labelled internal tile."""
+        counts = (
+            internal.assign(sequenced=internal["region"] >= 0 if task.region_truth else False)
+            .groupby("slide")
+            .agg(tiles=("label", "size"), positive_tiles=("label", "sum"), microdissected=("sequenced", "any"))
+        )
+        assert task.folds is not None
+        slides = self.slides.join(counts, on="slide", how="inner")
+        return deal(slides, task.folds, task.label.source == "slides", self.spec.seed)
 
 
 def load_study(path: Path) -> Study:
@@ -88,10 +104,10 @@ def _inspect(path: Path, spec: StudySpec, problems: Problems) -> Study | None:
         tables["regions"] = read_table(locate(spec.regions, path), REGION_COLUMNS)
         regions = without_bad_rows(tables["regions"], lambda rows: regions_from(rows, slides), problems)
     if drawn := [name for task in spec.tasks.values() for name in task.outline_classes]:
-        table.column("annotation")
+        table.column("annotation")  # refuses a table without one
         outlines = read_annotations(slides, spec.annotations, problems)
     notes += [*_shared_sites(slides), *outline_notes(outlines)]
-    study = Study(path, spec, slides, regions, outlines, None, tuple(filtered), (), tuple(notes))
+    study = Study(path, spec, slides, regions, outlines, filtered=tuple(filtered), notes=tuple(notes))
     tasks = _tasks(study, tables, problems)
     note_unmapped(outlines, drawn, spec.annotations, problems)
     return replace(study, spec=spec.model_copy(update={"tasks": tasks, "models": settled_models(spec)}))
@@ -136,10 +152,8 @@ def _digests(study: Study) -> Iterator[InputDigest]:
 
 def _filtered(table: Table, spec: StudySpec, path: Path) -> tuple[Table, list[FilterStep]]:
     rows = rows_to_filter(table)
-    try:
+    with said_of(f"{path}, filters"):
         kept, steps = apply_filters(rows, spec.filters)
-    except InputError as error:
-        raise InputError(f"{path}, filters: {error}", error.reason) from None
     if emptied := [step for step in steps if step.cohort == INTERNAL and not step.slides_left]:
         raise InputError(
             f"{path}: the filter '{emptied[0].rule}' leaves no internal slide. Change it.", "no_internal_cohort"
@@ -190,7 +204,7 @@ def _check_names(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> N
             sources = " and ".join(str(table.source) for table in tables.values())
             raise InputError(f"'{name}' is a column of both {sources}. Rename one.", "ambiguous_column")
         if not in_regions and users_column(name) not in study.slides and column_key(name) not in MEASURED_NAMES:
-            tables["slides"].column(name)
+            tables["slides"].column(name)  # refuses it, and suggests the nearest
 
 
 def _with_classes(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> list[TaskSpec]:
@@ -198,7 +212,7 @@ def _with_classes(study: Study, task: TaskSpec, tables: Mapping[str, Table]) -> 
     variants = [task]
     if label.source != "annotation":
         table, column = tables[label.source], str(label.column)
-        rows = study.regions if label.source == "regions" and study.regions is not None else study.slides
+        rows = study.label_table(task)
         internal = rows["path"].isin(study.slides["path"][study.slides["cohort"] == INTERNAL])
         where = f"column '{column}' of {table.source}"
         variants = []

@@ -3,6 +3,7 @@
 import _csv
 import csv
 import itertools
+import os
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ CHUNK_ROWS = 2_000
 DELIMITERS = ",;\t"
 
 Source = Path | pd.DataFrame
+TableLike = str | os.PathLike[str] | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,10 @@ class Table:
 
 def first_line(flagged: "pd.Series[bool]") -> int:
     return int(flagged.index[flagged.to_numpy()][0])
+
+
+def as_source(table: TableLike) -> Source:
+    return table if isinstance(table, pd.DataFrame) else Path(table)
 
 
 def open_table(source: Source, role: str, required: Sequence[str], wanted: Sequence[str] = ()) -> Table:
@@ -228,7 +234,7 @@ def _read_rows(
 ) -> Table:
     def rows() -> Iterator[list[str]]:
         for line, cells in numbered:
-            if not cells or (cells[0].strip()[:1] in "#" and _is_empty_or_comment(cells, width)):
+            if not cells or (cells[0].strip()[:1] in ("", "#") and _is_empty_or_comment(cells, width)):
                 continue
             if len(cells) != width:
                 if any(map(str.strip, cells[width:])):

@@ -46,3 +46,9 @@ def number(text: str) -> float | None:
 def listed(values: Iterable[object], most: int = 8) -> str:
     names = [f"'{value}'" for value in values]
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "") or "none"
+
+
+def in_prose(names: Iterable[str], word: str = "and") -> str:
+    """As in "a, b and c". There must be at least one."""
+    *others, last = names
+    return f"{', '.join(others)} {word} {last}" if others else last
