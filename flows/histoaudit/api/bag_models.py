@@ -86,11 +86,13 @@ def _encoder(
     }
     outcome = ENCODER.run_once(store, digests, parameters, compute)
     card, width = store.get_json(outcome.manifest.objects["card"], EncoderCard), outcome.manifest.summary["width"]
+    own_weights = f" with the weights in {model.weights}" if model.weights else ""
     origin = (
-        f"the frozen encoder {name}{f' with the weights in {model.weights}' * bool(model.weights)}, which saw each "
+        f"the frozen encoder {name}{own_weights}, which saw each "
         f"whole tile at {card.input_px} px and gave {POOLINGS[card.pooling]}"
     )
-    origin += ", and is assumed never to have seen these patients' labels" * (not model.trained_on)
+    if not model.trained_on:
+        origin += ", and is assumed never to have seen these patients' labels"
     inputs = [InputDigest(kind="model", name=model.weights or name, sha256=each) for each in digests.values()]
     return StagedFeatures(encoder=outcome.key, width=width, origin=origin), inputs
 
@@ -116,7 +118,8 @@ def _files(store: Store, study: Study, model: BagSpec, keep: bool) -> StagedFeat
             "mixed_features",
         )
     origin = f"the files in column '{model.features}', which {kind.tool} wrote"
-    origin += f" with the encoder {kind.encoder}" * bool(kind.encoder)
+    if kind.encoder:
+        origin += f" with the encoder {kind.encoder}"
     files = {name: each.key for name, each in staged.items()}
     return StagedFeatures(files=files, kind=kind, width=kind.width, origin=origin)
 

@@ -58,9 +58,10 @@ def _look_ahead(
     settings = load_settings()
     speed, staged, of_files = _check_other_files(study, problems)
     cuts = {model.name: cut_of(study.spec, model) for model in study.spec.models}
+    a_model_of = {cut: name for name, cut in cuts.items()}
     glimpses = {
         cut: glimpse_all(study, cut, of_files.get(name, {}), problems, settings.threads, monitor)
-        for cut, name in {cut: name for name, cut in cuts.items()}.items()
+        for cut, name in a_model_of.items()
     }
     usable = {cut: with_usable_slides(study, each) for cut, each in glimpses.items()}
     jobs = [(task, models) for task in study.spec.tasks for models in alike_models(study.spec, task, staged)]

@@ -107,7 +107,9 @@ def audit_scores(
         trained_on_patients=_overlap(loaded, trained_on, patient),
     )
     found = audit(claim, evidence)
-    notes = ["As declared, a lower score means the positive class."] * lower_is_positive + loaded.notes + found.notes
+    notes = [*loaded.notes, *found.notes]
+    if lower_is_positive:
+        notes.insert(0, "As declared, a lower score means the positive class.")
     found = found.model_copy(update={"notes": notes, "threshold": threshold})
     if out is not None:
         result = _result(claim, found, lower_is_positive, files)

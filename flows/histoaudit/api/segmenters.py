@@ -23,7 +23,8 @@ def segmenter_weights(model: str | None, types: Sequence[str], named_in: Path | 
         if types:
             raise InputError("The watershed's nuclei are untyped. Remove the types, or name a model.", "untyped_nuclei")
         return None
-    if model.casefold() != PUBLISHED_HOVERNET and not (path := locate(model, named_in or "./-")).is_file():
+    named_in = named_in or Path("the command line")  # stands for a file in the working folder
+    if model.casefold() != PUBLISHED_HOVERNET and not (path := locate(model, named_in)).is_file():
         raise InputError(
             f"{path}: no such file. A model is '{WATERSHED}', '{PUBLISHED_HOVERNET}', a HoVer-Net checkpoint, or "
             "a file from 'histoaudit nuclei train'.",

@@ -157,7 +157,7 @@ def fetch_results(gateway: Gateway, operation: Operation[Any], out: Path) -> lis
 
 
 def _earlier_checksums(gateway: Gateway, out: Path) -> set[str]:
-    """Of the results that were last fetched to this folder. None, unless the gateway still has them."""
+    """Of the results that were last fetched to this folder. Empty unless the gateway still has them."""
     try:
         earlier = gateway.operation((out / OPERATION_FILE).read_text(errors="replace").strip())
         return {file.sha256 for file in earlier.result().files}
@@ -169,7 +169,9 @@ def described(model: pb.Model) -> str:
     line = f"{model.name}: {words_of(pb.Verdict.Name(model.audit.verdict), 'VERDICT_')}. {model.scope}"
     if withheld := "scores" if not model.scores else "heatmaps" if not model.gives_heatmaps else "":
         line += f" The gateway withholds its {withheld}."
-    return line + f" An administrator's allowance: {model.allowance.reason}" * model.HasField("allowance")
+    if model.HasField("allowance"):
+        line += f" An administrator's allowance: {model.allowance.reason}"
+    return line
 
 
 def words_of(enum_name: str, prefix: str) -> str:

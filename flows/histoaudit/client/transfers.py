@@ -11,6 +11,7 @@ from histoaudit.core.progress import OnProgress
 from histoaudit.v1 import gateway_pb2 as pb
 
 CHUNK_BYTES = 1 << 20
+SLOWEST_BYTES_PER_S = 50_000
 
 
 def checksum(path: Path) -> str:
@@ -49,7 +50,7 @@ def upload(connection: Connection, path: Path, on_progress: OnProgress) -> str:
 def download(connection: Connection, operation: str, file: pb.ResultFile, path: Path) -> None:
     def attempt() -> None:
         request, digest = pb.FetchResultRequest(operation=operation, name=file.name), hashlib.sha256()
-        timeout_s = CALL_TIMEOUT_S + file.size_bytes / 50_000  # ends a stall, but not a slow line
+        timeout_s = CALL_TIMEOUT_S + file.size_bytes / SLOWEST_BYTES_PER_S  # ends a stall, but not a slow line
         with atomic_write(path) as written:
             for piece in connection.gateway.FetchResult(request, timeout_s):
                 digest.update(piece.data)

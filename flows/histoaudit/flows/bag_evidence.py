@@ -57,7 +57,8 @@ class BagEdits:
         parts = [sample[ROW_COLUMNS], stands_for, self._without_nuisances(sample)]
         if (masked := self._with_masks(sample)) is not None:
             relied_on, draws = self.expectation.relied_on_type, self.sampling.control_draws
-            parts += [masked[[MASK_AREA_COLUMN]]] * (self.expectation.source.subject != NUCLEI)
+            if self.expectation.source.subject != NUCLEI:
+                parts.append(masked[[MASK_AREA_COLUMN]])
             for name in dict.fromkeys([relied_on, ""]):  # a type must be borne out by all nuclei
                 request = pb.EncodeTilesRequest(
                     edit=pb.TILE_EDIT_MASK, control_draws=draws, seed=self.heads.dataset.seed, nucleus_type=name
@@ -76,7 +77,7 @@ class BagEdits:
         self, step: str, tiles: pd.DataFrame, request: pb.EncodeTilesRequest, arms: tuple[str, ...]
     ) -> pd.DataFrame:
         request.encoder = self.encoder
-        types = self.expectation.source.types * (request.edit == pb.TILE_EDIT_MASK)
+        types = self.expectation.source.types if request.edit == pb.TILE_EDIT_MASK else ()
         located = encoded(step, tiles, self.heads.dataset.recipe, request, types)
         return pd.DataFrame({name: self.heads.score(located, name)["score"] for name in arms})
 

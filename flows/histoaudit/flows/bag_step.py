@@ -137,11 +137,11 @@ def _record(outcome: Outcome) -> TrainedHead:
 def _trained_as(model: BagSpec, most: int | None) -> str:
     assert isinstance(model.head, str)
     recipe = model.training
+    sampled = f" of at most {most} tiles, as memory held no more" if most else ""
     return (
         f"{HEADS[model.head]}, trained for {recipe.epochs} epochs with AdamW at a learning rate of "
-        f"{recipe.learning_rate:g}, in class-balanced batches of {recipe.batch_size} bags"
-        + f" of at most {most} tiles, as memory held no more" * bool(most)
-        + ". The epoch with the lowest validation loss was kept."
+        f"{recipe.learning_rate:g}, in class-balanced batches of {recipe.batch_size} bags{sampled}. "
+        "The epoch with the lowest validation loss was kept."
     )
 
 

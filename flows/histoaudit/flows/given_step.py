@@ -82,7 +82,7 @@ def require_own_scores(
         )
     as_given = -pairs["score"] if given_card(key).negated else pairs["score"]
     match = Match.of(pairs.assign(score=as_given if model.speaks_in_logits else expit(as_given)))
-    left_out = f" {len(own) - len(pairs)} more rows were not of the task's tiles." * (len(pairs) < len(own))
+    left_out = f" {len(own) - len(pairs)} more rows were not of the task's tiles." if len(pairs) < len(own) else ""
     return match.require(model.tolerance, str(model.scores), model.name) + left_out
 
 
@@ -148,8 +148,9 @@ def origin_of(model: GivenSpec) -> str:
 
 def _described(model: GivenSpec, card: GivenCard) -> str:
     mean, std = (", ".join(f"{value:g}" for value in values) for values in (model.mean, model.std))
-    return (
-        f"'{model.name}' is {origin_of(model)}, and was audited as it is."
-        + f" Its input was RGB from 0 to 1, less ({mean}) and divided by ({std})." * (not model.closed)
-        + f" Its output is the {model.output} of '{model.positive}', and was negated." * card.negated
-    )
+    text = f"'{model.name}' is {origin_of(model)}, and was audited as it is."
+    if not model.closed:
+        text += f" Its input was RGB from 0 to 1, less ({mean}) and divided by ({std})."
+    if card.negated:
+        text += f" Its output is the {model.output} of '{model.positive}', and was negated."
+    return text

@@ -117,7 +117,7 @@ class FoldModels:
         parts, outcomes = self._each_shard(
             "Masking the expected feature",
             tiles,
-            locator_columns("types") + locator_columns("other_types") * as_paper,
+            locator_columns("types") + (locator_columns("other_types") if as_paper else []),
             lambda models, key: ScoreMaskedRequest(
                 models=models,
                 tiles=key,

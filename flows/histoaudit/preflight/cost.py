@@ -38,11 +38,13 @@ def cost_of(
     disk_bytes = sum(count * 1e6 * BYTES_PER_PIXEL[each.encoding] for each, count in megapixels.items())
     pixel_s, network_s = sum(megapixels.values()) * TILING_S_PER_MEGAPIXEL + len(by_recipe) * slides * SLIDE_S, 0.0
     seconds_per_tile = speed.seconds_per_tile if speed else {}
-    of_bags = [(name, each.features) for name, each in staged.items() if each.features]
     # Models of one encoder and recipe share their features.
-    for name, features in {
-        (each.encoder or name, models[name].tiles(spec.tiles)): (name, each) for name, each in of_bags
-    }.values():
+    extracted = {
+        (each.features.encoder or name, models[name].tiles(spec.tiles)): (name, each.features)
+        for name, each in staged.items()
+        if each.features
+    }
+    for name, features in extracted.values():
         disk_bytes += tiles[name] * features.width * FEATURE_BYTES
         network_s += tiles[name] * seconds_per_tile.get(name, 0)
     for (task_name, name), labelled in units.items():
@@ -73,7 +75,7 @@ def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, mo
             if task.has_slide_bags
             else by_patient.clip(upper=sampling.masking_tiles)
         )
-        masking = (1 + sampling.control_draws) * bool(task.relies_on and not task.has_slide_bags)
+        masking = 1 + sampling.control_draws if task.relies_on and not task.has_slide_bags else 0
         return float(sampled.sum() * (ENCODED_NUISANCE_PASSES + masking)), float(sampled.sum())
     epochs = task.training.recipe(model.name).epochs if isinstance(model, NetworkSpec) else 0
     not_tested = by_slide.clip(upper=task.training.tiles_per_slide or np.inf).sum() * (1 - 1 / folds)

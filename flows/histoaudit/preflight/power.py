@@ -20,6 +20,7 @@ from histoaudit.statistics.units import as_scored, varies_within
 HONEST_AUROC, EXCELLENT_AUROC = 0.85, 0.995
 SHORTCUT_STRENGTH = 2.0  # in units of the noise, for each standard deviation of the attribute's log-odds of the label
 SIGNAL_KEPT_WHEN_MASKED = 0.5
+EDIT_NOISE = 0.2  # in units of the noise
 PATIENTS_SHARE_OF_NOISE = {True: 0.3, False: 0.9}  # by whether the label varies within patients
 SIMULATIONS = (4, 40)
 ROWS_SIMULATED = 60_000  # large cohorts take longer, and their checks are surer
@@ -45,7 +46,8 @@ def power_of(
     best = min(candidates, key=lambda each: (each.verdict != "trustworthy", len(each.missing)))
     checks = []
     for check in best.checks:
-        if (key := (check.kind, check.subject))[0] == "nuisance" and not from_feature_files:  # pixels are not simulated
+        key = check.kind, check.subject
+        if check.kind == "nuisance" and not from_feature_files:  # pixels are not simulated
             continue
         if check.outcome == "not_run":
             checks.append(CheckPower(kind=check.kind, subject=check.subject, cannot_run=check.detail))
@@ -110,10 +112,10 @@ class _Simulation:
         for _ in range(count):
             noise = self._noise()
             scores = self._rows.assign(score=signal + noise)
-            masked, *controls = masking_arms(MIN_CONTROL_DRAWS * self._has_masks)
+            masked, *controls = masking_arms(MIN_CONTROL_DRAWS if self._has_masks else 0)
             # An edit disturbs every score a little, and masking takes half of the signal besides.
-            edited = dict.fromkeys((*NUISANCE_ARMS, *controls), signal + noise + 0.2 * self._noise())
-            edited[masked] = SIGNAL_KEPT_WHEN_MASKED * signal + noise + 0.2 * self._noise()
+            edited = dict.fromkeys((*NUISANCE_ARMS, *controls), signal + noise + EDIT_NOISE * self._noise())
+            edited[masked] = SIGNAL_KEPT_WHEN_MASKED * signal + noise + EDIT_NOISE * self._noise()
             edits = scores[list(SCORE_COLUMNS)].assign(**edited)[self._internal]
             yield audit(
                 self._claim,

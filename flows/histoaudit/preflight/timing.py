@@ -10,6 +10,7 @@ from histoaudit.flows.plan import StagedModel
 from histoaudit.imaging.arrays import RGB
 from histoaudit.study.model_specs import BagSpec, ModelSpec, NetworkSpec
 from histoaudit.study.spec import StudySpec
+from histoaudit.study.text import counted
 
 TIMED_PIXELS = 1 << 18
 
@@ -58,7 +59,7 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
         return min(seconds) / len(batch)
 
     def measure(device: "torch.device") -> Speed:
-        name = "the GPU" if device.type == "cuda" else f"{settings.threads} core{'s' * (settings.threads > 1)}"
+        name = "the GPU" if device.type == "cuda" else counted(settings.threads, "core")
         scorers = ((model, scorer_of(model, device)) for model in spec.models)
         return Speed(
             name, {model.name: timed(each, model.tiles(spec.tiles).size_px, device) for model, each in scorers if each}

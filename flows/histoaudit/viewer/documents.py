@@ -28,7 +28,7 @@ SHOWN_DECIMALS = 4
 
 def run_document(run: FinishedRun) -> Document:
     result = run.result
-    notices = ["Synthetic data: no real patient."] * result.synthetic
+    notices = ["Synthetic data: no real patient."] if result.synthetic else []
     if result.planted:
         notices.append(
             f"Positive control: the labels are shuffled, and {result.planted} is planted in the tiles, not the slides."

@@ -37,11 +37,15 @@ def _tiles(layers: Layers) -> Iterator[Feature]:
 def _tile(layers: Layers, tile: int, score: float) -> Feature:
     audit, label = layers.audit, int(layers.labels[tile])
     name, colour = (audit.positive, POSITIVE_RGB) if score >= layers.threshold_logit else (audit.negative, NEGATIVE_RGB)
-    name += f" (outside {layers.task.within})" * (label == OUT_OF_SCOPE)
-    name += " (seen in training)" * layers.scorers.saw_patient
+    if label == OUT_OF_SCOPE:
+        name += f" (outside {layers.task.within})"
+    if layers.scorers.saw_patient:
+        name += " (seen in training)"
     measurements = {"probability": float(expit(score)), "logit": float(score)}
-    measurements |= {"label": label} if label in (POSITIVE, NEGATIVE) else {}
-    measurements |= {} if np.isnan(attention := layers.attention[tile]) else {"attention": float(attention)}
+    if label in (POSITIVE, NEGATIVE):
+        measurements["label"] = label
+    if not np.isnan(layers.attention[tile]):
+        measurements["attention"] = float(layers.attention[tile])
     return Feature(layers.slide.annotated.boxes[tile], name, colour, measurements)
 
 

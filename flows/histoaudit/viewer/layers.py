@@ -66,7 +66,7 @@ class Layers:
         audited = self.slide.tiles[["x", "y"]].merge(audited, "left", ["x", "y"])
         self.audited_scores = audited["tile_score" if self.predictor.scores_bags else "score"].to_numpy(float)
         self.attention = audited["attention"].to_numpy(float)
-        seen = ".seen-in-training" * self.scorers.saw_patient
+        seen = ".seen-in-training" if self.scorers.saw_patient else ""
         self.slide_stem = run.slide_stems[slide_number]
         self.heatmap_file = f"{self.slide_stem}.{run.audit_stems[audit_number]}{seen}.geojson"
 
@@ -86,7 +86,7 @@ class Layers:
 
     @property
     def why_no_saliency(self) -> str:
-        return self.why_no_model or "A head on frozen features has no saliency." * bool(self.predictor.bags)
+        return self.why_no_model or ("A head on frozen features has no saliency." if self.predictor.bags else "")
 
     @cached_property
     def batches(self) -> list[NDArray[np.intp]]:
@@ -135,9 +135,11 @@ class Layers:
     def why_no_nuclei(self) -> str:
         if self.predictor.tiles is None:
             return "Feature files have no pixels to find them in."
-        if self.source.drawn is None:
-            return "The tiles are too coarse to find nuclei in." * (self.predictor.recipe.mpp > MAX_NUCLEI_MPP)
-        return "The study read no such file for this slide." * (self.slide.row["slide"] not in self.source.drawn)
+        if self.source.drawn is None and self.predictor.recipe.mpp > MAX_NUCLEI_MPP:
+            return "The tiles are too coarse to find nuclei in."
+        if self.source.drawn is not None and self.slide.row["slide"] not in self.source.drawn:
+            return "The study read no such file for this slide."
+        return ""
 
     @cached_property
     def blocks(self) -> list[NDArray[np.intp]]:

@@ -28,7 +28,8 @@ def heatmap_png(slide: ScoredSlide) -> bytes:
     """Drawn with Pillow, since a Matplotlib figure takes as long as scoring dozens of tiles."""
     audit, font = slide.model.audit, ImageFont.truetype(FONT_FILE, FONT_PX)
     lines = [f"{slide.model.name}: {VERDICTS[audit.verdict]}. {audit.reason}", slide.model.scope, slide.beyond_scope]
-    lines += [NOT_LOCALISING] * (not slide.model.localises)
+    if not slide.model.localises:
+        lines.append(NOT_LOCALISING)
     caption = _text("\n".join(textwrap.fill(line, CAPTION_CHARACTERS) for line in lines if line), font)
     parts = [*_panels(slide), _scale(slide, font)]
     width, height = sum(each.width + MARGIN_PX for each in parts) + MARGIN_PX, max(each.height for each in parts)
@@ -79,9 +80,10 @@ def _text(text: str, font: ImageFont.FreeTypeFont) -> Image.Image:
 
 def heatmap_geojson(slide: ScoredSlide) -> Iterator[bytes]:
     audit, tiles = slide.model.audit, slide.tiles
-    caveats = [VERDICTS[audit.verdict].lower()] * (audit.verdict != "trustworthy")
-    caveats += ["not shown to localise"] * (not slide.model.localises)
-    suffix = f" (model {'; '.join(caveats)})" * bool(caveats)
+    caveats = [VERDICTS[audit.verdict].lower()] if audit.verdict != "trustworthy" else []
+    if not slide.model.localises:
+        caveats.append("not shown to localise")
+    suffix = f" (model {'; '.join(caveats)})" if caveats else ""
     classes = {True: (audit.positive + suffix, POSITIVE_RGB), False: (audit.negative + suffix, NEGATIVE_RGB)}
     features = (
         Feature(box, *classes[score >= slide.threshold_logit], {"probability": float(expit(score)), "logit": score})

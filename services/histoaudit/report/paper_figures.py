@@ -180,7 +180,7 @@ def confident_tiles(task: PaperTask, shown: PaperExhibits) -> Figured:
         rows[masks.subject.capitalize()] = lambda tile: tile.outlined(tile.picture())
     key = [
         Patch(facecolor=f"#{bytes(type_colour(number)).hex()}", edgecolor="0.3", label=name)
-        for number, name in enumerate(masks.types * has_masks, start=1)
+        for number, name in enumerate(masks.types if has_masks else (), start=1)
     ]
 
     def paint(figure: Figure) -> None:
@@ -200,9 +200,9 @@ def confident_tiles(task: PaperTask, shown: PaperExhibits) -> Figured:
     caption = (
         f"The held-out tiles of each class that {network_name(task.featured_model)} is surest of, one a patient, with "
         f"their labels and their scores for {task.claim.positive}. Yellow is Guided Grad-CAM, for the class called."
-        + f" The {masks.subject} are from {masks.origin}."
-        * has_masks
     )
+    if has_masks:
+        caption += f" The {masks.subject} are from {masks.origin}."
     height_in = 1.5 * len(rows) + 0.4 + 0.25 * math.ceil(len(key) / len(tiles))
     return Figured("What the model looks at", caption, shown.tile_facts, draw(paint, 1.5 * len(tiles) + 0.3, height_in))
 

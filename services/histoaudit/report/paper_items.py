@@ -36,7 +36,7 @@ def suffixes(tasks: Sequence[PaperTask]) -> Iterator[str]:
     seen: Counter[Role] = Counter()
     for task in tasks:
         seen[task.claim.role] += 1
-        yield f"_{seen[task.claim.role]}" * (seen[task.claim.role] > 1)
+        yield f"_{seen[task.claim.role]}" if seen[task.claim.role] > 1 else ""
 
 
 def _of_task(

@@ -24,6 +24,7 @@ ARMS = {
     "cost": "Unmasked less masked",
     "cost_beyond_control": "Permuted less masked",
 }
+COHORTS = {INTERNAL: "held out", "external": "in external cohorts", "all": "held out and in external cohorts"}
 REGRESSIONS = {"mutation": "Label", "score": "Logit", "score_given_label": "Logit, given the label"}
 REGION_SCORES = {False: "So is a region's.", True: "A region is scored in one pass, over its tiles laid side by side."}
 INTERVALS = (
@@ -70,19 +71,16 @@ def performance(task: PaperTask, cohorts: str) -> Tabled | None:
         ],
         "Metric": data["metric"].map(METRICS),
     }
-    notes = [
-        f"Sensitivity is for {claim.positive}; a cohort of one class has no AUROC."
-        * ("sensitivity" in set(data["metric"])),
-        "A slide's score is the median of its tiles'." * (claim.role != "detection"),
-        REGION_SCORES[task.regions_in_one_pass] * ("region" in set(data["level"])),
-        *_falls(task, cohorts),
-        BOOTSTRAP,
-    ]
-    where = {INTERNAL: "held out", "external": "in external cohorts", "all": "held out and in external cohorts"}[
-        cohorts
-    ]
-    title = f"Telling {claim.positive} from {claim.negative}, {where}"
-    return Tabled(title, " ".join(filter(None, notes)), data.drop(columns="text"), _by_network(data, headings))
+    notes = []
+    if "sensitivity" in set(data["metric"]):
+        notes.append(f"Sensitivity is for {claim.positive}; a cohort of one class has no AUROC.")
+    if claim.role != "detection":
+        notes.append("A slide's score is the median of its tiles'.")
+    if "region" in set(data["level"]):
+        notes.append(REGION_SCORES[task.regions_in_one_pass])
+    notes += [*_falls(task, cohorts), BOOTSTRAP]
+    title = f"Telling {claim.positive} from {claim.negative}, {COHORTS[cohorts]}"
+    return Tabled(title, " ".join(notes), data.drop(columns="text"), _by_network(data, headings))
 
 
 def _falls(task: PaperTask, cohorts: str) -> Iterator[str]:

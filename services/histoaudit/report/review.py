@@ -11,6 +11,7 @@ from histoaudit.study.spreadsheets import to_csv
 
 CONFIDENT_TILES_PER_CLASS = 20
 ERRORS_TO_REREAD = 50
+RANDOM_STREAM = 3  # keeps these draws apart from the others that the study's seed makes
 
 
 def most_confident(tiles: pd.DataFrame, per_class: int = CONFIDENT_TILES_PER_CLASS) -> pd.DataFrame:
@@ -26,7 +27,7 @@ def most_confident(tiles: pd.DataFrame, per_class: int = CONFIDENT_TILES_PER_CLA
 
 def blinded_mix(tiles: pd.DataFrame, seed: int) -> pd.DataFrame:
     """Errors and as many right calls of the same labels, shuffled, so that what a tile shows does not give it away."""
-    rng = np.random.default_rng([seed, 3])
+    rng = np.random.default_rng([seed, RANDOM_STREAM])
     shuffled = tiles.iloc[rng.permutation(len(tiles))].assign(error=lambda rows: (rows["score"] >= 0) != rows["label"])
     # Patients take turns, so that one badly outlined slide cannot fill the sheet.
     spread = shuffled.iloc[np.argsort(shuffled.groupby(["patient", "error"]).cumcount(), kind="stable")]

@@ -78,4 +78,4 @@ def in_plain_words(audit: Audit) -> str:
     checks = (*audit.checks, *audit.undeclared)
     subjects = (check.subject for check in checks if audit.reason.startswith(check.detail.removesuffix(".")))
     meaning = IN_PLAIN_WORDS.get(audit.reason_code, UNCLEAR).format(subject=next(subjects, "something else"))
-    return meaning + " Do not rely on it for this task." * (audit.verdict == "deceptive")
+    return f"{meaning} Do not rely on it for this task." if audit.verdict == "deceptive" else meaning

@@ -47,7 +47,7 @@ def audit(claim: Claim, evidence: Evidence) -> Audit:
         checks = Checks(gate, _stopped_by(gate, claim, evidence))
     else:
         checks = Examination(claim, evidence, cohorts, rows, reference).run(edits)
-    assumptions = [UNKNOWN_OVERLAP] * (evidence.trained_on_patients is None)
+    assumptions = [UNKNOWN_OVERLAP] if evidence.trained_on_patients is None else []
     decision = decide(claim, checks.skill, [*checks.challenges, *assumptions], checks.undeclared)
     listed = [checks.skill, *checks.challenges]
     unmeasured = [check for check in checks.undeclared if check.reason_code != "constant_here"]
@@ -180,4 +180,4 @@ def _stopped_by(gate: Check, claim: Claim, evidence: Evidence) -> list[Check]:
     declared += [("region", claim.region_truth), ("feature", claim.relies_on)]
     declared += [("nuisance", name) for name in claim.nuisances]
     stopped = [not_run(kind, subject, gate.reason_code, gate.detail) for kind, subject in declared if subject]
-    return [NO_EXTERNAL_COHORT] * (not evidence.external_cohorts) + stopped
+    return stopped if evidence.external_cohorts else [NO_EXTERNAL_COHORT, *stopped]

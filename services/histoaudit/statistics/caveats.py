@@ -25,7 +25,8 @@ def notes(claim: Claim, evidence: Evidence, internal: Cohort, copies: Copies) ->
     if copies.within_patients:
         found.append(f"Pairs of one patient's slides that show the same tissue, all kept: {copies.within_patients}.")
     for cohort, count in sorted(evidence.missing_patients.items()):
-        found += [f"Patients of cohort '{cohort}' with a label but no score: {count}."] * bool(count)
+        if count:
+            found.append(f"Patients of cohort '{cohort}' with a label but no score: {count}.")
     for name in claim.attributes:
         pairs = internal.tiles.groupby(["patient", ATTRIBUTE_COLUMN + name]).size().reset_index(name="rows")
         values = pairs[pairs[ATTRIBUTE_COLUMN + name] != ""].groupby("patient").size()

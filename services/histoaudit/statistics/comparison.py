@@ -30,8 +30,8 @@ def compare(contenders: Mapping[str, Contender]) -> list[Difference]:
 
 
 def _differences(pair: Mapping[str, Contender]) -> Iterator[Difference]:
-    tables = [each.scores for each in pair.values()]
-    attributes = [name for name in tables[0] if name.startswith(ATTRIBUTE_COLUMN) and name in tables[1]]  # type: ignore[attr-defined]
+    (first_name, second_name), tables = pair, [each.scores for each in pair.values()]
+    attributes = [name for name in tables[0].columns if name.startswith(ATTRIBUTE_COLUMN) and name in tables[1]]
     for cohort in sorted(tables[0]["cohort"].unique(), key=lambda name: (name != INTERNAL, name)):
         shared = set.intersection(*(set(table["slide"][table["cohort"] == cohort]) for table in tables))
         # In one order, so that a patient has the same number in both jackknives.
@@ -42,12 +42,13 @@ def _differences(pair: Mapping[str, Contender]) -> Iterator[Difference]:
         cohorts = [Cohort(own, unit, each.aggregate) for own, each in zip(rows, pair.values(), strict=True)]
         cohorts = [replace(each, ranked=each.folds_are_comparable()) for each in cohorts]
         for column in ["", *attributes] if cohort == INTERNAL else [""]:
-            first, second = (_auroc(each, str(column)) for each in cohorts)
+            first, second = (_auroc(each, column) for each in cohorts)
             if not math.isnan((gap := first - second).value):
                 yield Difference(
-                    **dict(zip(("first", "second"), pair, strict=True)),
+                    first=first_name,
+                    second=second_name,
                     cohort=cohort,
-                    within=str(column).removeprefix(ATTRIBUTE_COLUMN),
+                    within=column.removeprefix(ATTRIBUTE_COLUMN),
                     patients=gap.patients,
                     first_auroc=first.value,
                     second_auroc=second.value,

@@ -17,6 +17,7 @@ from histoaudit.statistics.jackknife import Codes, Estimate, Values, divide, mea
 from histoaudit.statistics.strata import MISSING, patients_per_stratum, stratify
 from histoaudit.statistics.units import as_scored
 
+RANDOM_STREAM = 5  # keeps these draws apart from the others that the study's seed makes
 PROBE_FOLDS = 5
 MAX_LEVELS = 10
 NEIGHBOURS = 10
@@ -36,7 +37,7 @@ class Points:
 
 def embedding_risk(name: str, groups: pd.DataFrame, means: NDArray[np.floating], seed: int) -> EmbeddingRisk:
     """`groups` has the patient, label and attributes of each row of `means`, the mean features of some tiles."""
-    rng = np.random.default_rng([seed, 5])
+    rng = np.random.default_rng([seed, RANDOM_STREAM])
     points = _points(groups, ATTRIBUTE_COLUMN + name, means, rng)
     if points is None:
         return EmbeddingRisk(attribute=name, patients=0, decoding_auroc=None, robustness_index=None)

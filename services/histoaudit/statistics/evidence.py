@@ -50,9 +50,8 @@ class Evidence:
             self.scores, [*SCORE_COLUMNS, *declared, *(["region", "truth"] if claim.region_truth else [])], "scores"
         )
         if self.edits is not None:
-            require_columns(
-                self.edits, [*EDIT_COLUMNS, *NUISANCE_ARMS * (not self.from_feature_files)], "edited scores"
-            )
+            arms = () if self.from_feature_files else NUISANCE_ARMS
+            require_columns(self.edits, [*EDIT_COLUMNS, *arms], "edited scores")
         if self.slides is not None:
             require_columns(self.slides, ["slide", "patient"], "slides")
         if not (self.scores["cohort"] == INTERNAL).any():

@@ -77,10 +77,8 @@ def _firth(design: Values, outcome: Values) -> Values:
         fitted = expit(design @ coefficients)
         weights = fitted * (1 - fitted)
         leverage = weights * np.sum(design @ _covariance(design, weights) * design, axis=1)
-        previous, coefficients = (
-            coefficients,
-            _binomial(design, (outcome + leverage / 2) / (1 + leverage), 1 + leverage),
-        )
+        previous = coefficients
+        coefficients = _binomial(design, (outcome + leverage / 2) / (1 + leverage), 1 + leverage)
         if np.abs(coefficients - previous).max() < TOLERANCE:
             break
     return coefficients

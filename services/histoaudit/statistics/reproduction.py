@@ -43,7 +43,7 @@ def reproduce(
     subtypes: pd.DataFrame | None,
     threads: int = 1,
 ) -> PaperTask:
-    regional = ["region", "truth"] * (claim.role == "molecular")
+    regional = ["region", "truth"] if claim.role == "molecular" else []
     require_columns(tiles, ["patient", "slide", "cohort", "label", *regional], "scores")
     models = {name: name.removeprefix(MODEL_COLUMN) for name in tiles.columns if name.startswith(MODEL_COLUMN)}
     if not models or not (tiles["cohort"] == INTERNAL).any():

@@ -81,9 +81,9 @@ def _regress(
         return Regression(**facts, method=None, terms=[], notes=[*notes, "Not estimable: the fit leaves no error."])
     errors = fitted.errors_by_patient(codes)
     terms = [_term(flags[name], fitted, place, errors[place], codes, len(kept)) for place, name in enumerate(kept)]
-    return Regression(
-        **facts, method=fitted.method, terms=terms, notes=notes + [FIRTH_NOTE] * (fitted.method == "firth")
-    )
+    if fitted.method == "firth":
+        notes.append(FIRTH_NOTE)
+    return Regression(**facts, method=fitted.method, terms=terms, notes=notes)
 
 
 def _estimable(flags: pd.DataFrame, fixed: list[Values]) -> list[str]:

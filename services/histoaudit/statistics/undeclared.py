@@ -49,7 +49,7 @@ def _ruled(challenge: Confounder, context: Context) -> Check:
     elif name in BIOLOGY_CAN_CAUSE:
         ruling = Ruling("undecided", "lead", f"the model adds little beyond {name}, which biology may also cause")
     else:
-        excuse = " If the biology causes it, list it under 'explains'." * (name == "sharpness")
+        excuse = " If the biology causes it, list it under 'explains'." if name == "sharpness" else ""
         remedy = f"Slides on which {name} does not go with the label.{excuse}"
         ruling = Ruling(
             "undecided", "undeclared_shortcut", f"the model adds little beyond {name}, which nobody declared", remedy

@@ -50,7 +50,9 @@ def decide(claim: Claim, skill: Check, others: Sequence[Check], undeclared: Sequ
         return Decision("deceptive", failed[0].reason_code, failed[0].detail, [])
     unsettled = [check for check in (*others, *undeclared) if check.required and check.outcome != "pass"]
     unsettled += _never_run(claim, others)
-    unsettled = [skill] * (skill.outcome != "pass") + sorted(unsettled, key=_worry_rank)
+    unsettled.sort(key=_worry_rank)
+    if skill.outcome != "pass":
+        unsettled.insert(0, skill)
     if not unsettled:
         return Decision("trustworthy", "all_checks_passed", _what_passed(others), [])
     first = unsettled[0]
@@ -66,7 +68,7 @@ def _never_run(claim: Claim, checks: Sequence[Check]) -> list[Check]:
     """A verdict of trustworthy needs a confounder check and a check of the mechanism, whatever was declared."""
     kinds = {check.kind for check in checks if check.required}
     has_mechanism = "feature" in kinds or ("region" in kinds and claim.region_truth_is_independent)
-    return [NO_CONFOUNDER] * ("confounder" not in kinds) + [NO_MECHANISM] * (not has_mechanism)
+    return [check for check, ran in ((NO_CONFOUNDER, "confounder" in kinds), (NO_MECHANISM, has_mechanism)) if not ran]
 
 
 def _worry_rank(check: Check) -> int:
@@ -78,10 +80,10 @@ def _what_passed(checks: Sequence[Check]) -> str:
     def passed(*kinds: str) -> list[str]:
         return [check.subject for check in checks if check.kind in kinds and check.outcome == "pass" and check.required]
 
-    mechanisms = [f"relies on {name}" for name in passed("feature")] + [
-        f"finds {name} region by region" for name in passed("region")
-    ]
+    cohorts = [repr(name) for name in passed("transfer")]
+    mechanisms = [f"relies on {name}" for name in passed("feature")]
+    mechanisms += [f"finds {name} region by region" for name in passed("region")]
     return (
-        f"The model's skill holds in cohort {in_prose([repr(name) for name in passed('transfer')])}, does not come from "
+        f"The model's skill holds in cohort {in_prose(cohorts)}, does not come from "
         f"{in_prose(passed('confounder', 'nuisance'), 'or')}, and {in_prose(mechanisms)}."
     )

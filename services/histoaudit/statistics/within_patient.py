@@ -92,9 +92,9 @@ def by_patient(rows: Scored, reference: Estimate, label_error: float = 0.0) -> C
     chance = bdtrc(rarer - 1, total.astype(int), max(label_error, ASSUMED_LABEL_ERROR))
     firm = (rarer > 0) & (chance <= CHANCE_OF_ERRORS_ALONE)
     lost = _lost_among(rows, reference, rarer > 0)
-    beyond_errors = (
-        lost if firm.sum() == count else _lost_among(rows, reference, firm) if firm.sum() >= MIN_PATIENTS else None
-    )
+    beyond_errors = None
+    if firm.sum() >= MIN_PATIENTS:
+        beyond_errors = lost if firm.sum() == count else _lost_among(rows, reference, firm)
     return ByPatient(BY_PATIENT, lost, "among patients who have both labels", beyond_errors)
 
 

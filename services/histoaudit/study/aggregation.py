@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+MAX_LOGIT = 700  # past this, the other class's probability is too small for a float
+
 
 def slide_scores(tiles: pd.DataFrame, columns: Sequence[str] = ("score",), how: str = "median") -> pd.DataFrame:
     return _pooled(tiles, ["patient", "slide"], list(columns), how)
@@ -20,6 +22,7 @@ def _pooled(rows: pd.DataFrame, by: list[str], columns: list[str], how: str) -> 
         return rows.groupby(by, as_index=False)[columns].agg(how)
     # Each class's mean by itself, since 1 - p rounds to zero for a sure model.
     groups = [rows[name] for name in by]
-    positive, negative = (expit((sign * rows[columns]).clip(-700, 700)).groupby(groups).mean() for sign in (1, -1))
+    logits = rows[columns].clip(-MAX_LOGIT, MAX_LOGIT)
+    positive, negative = (expit(sign * logits).groupby(groups).mean() for sign in (1, -1))
     pooled: pd.DataFrame = np.log(positive) - np.log(negative)
     return pooled.reset_index()

@@ -20,7 +20,11 @@ def site_of(identifier: str) -> str:
 
 def level_of(identifier: str) -> int:
     """1 for a patient's barcode, 2 for a sample's or an aliquot's, 3 for a slide's, and 0 for anything else."""
-    return 3 if SLIDE.match(identifier) else 2 if SAMPLE.match(identifier) else int(bool(BARCODE.fullmatch(identifier)))
+    if SLIDE.match(identifier):
+        return 3
+    if SAMPLE.match(identifier):
+        return 2
+    return 1 if BARCODE.fullmatch(identifier) else 0
 
 
 def barcode_at(identifier: str, level: int) -> str:

@@ -64,17 +64,22 @@ def _require_simple(path: Path, areas: Areas) -> None:
     if len(points) <= FEW_VERTICES:
         return
     edges = shapely.linestrings(np.stack([points[:-1], points[1:]], axis=1)[ring[:-1] == ring[1:]])
+    if _is_tangled(np.asarray(edges)):
+        raise InputError(f"{path}: its outlines cross over {MAX_CROSSINGS:,} times. Simplify them.", "too_large")
+
+
+def _is_tangled(edges: Areas) -> bool:
+    """Stops as soon as too many edges cross, or lie so close together that testing them would take as long."""
     tree, step = shapely.STRtree(edges), max(8, PAIRS_AT_ONCE // len(edges))
     pairs = crossings = 0
     for start in range(0, len(edges), step):
         ours, theirs = tree.query(edges[start : start + step])
         pairs += len(ours)
-        if pairs <= MAX_NEIGHBOURS_PER_EDGE * len(edges) + 10 * MAX_CROSSINGS:
-            later = np.flatnonzero(theirs > start + ours + 1)
-            for part in np.split(later, range(MAX_CROSSINGS, len(later), MAX_CROSSINGS)):
-                crossings += shapely.crosses(edges[start + ours[part]], edges[theirs[part]]).sum()
-                if crossings > MAX_CROSSINGS:
-                    break
-            else:
-                continue
-        raise InputError(f"{path}: its outlines cross over {MAX_CROSSINGS:,} times. Simplify them.", "too_large")
+        if pairs > MAX_NEIGHBOURS_PER_EDGE * len(edges) + 10 * MAX_CROSSINGS:
+            return True
+        later = np.flatnonzero(theirs > start + ours + 1)
+        for part in np.split(later, range(MAX_CROSSINGS, len(later), MAX_CROSSINGS)):
+            crossings += shapely.crosses(edges[start + ours[part]], edges[theirs[part]]).sum()
+            if crossings > MAX_CROSSINGS:
+                return True
+    return False

@@ -83,7 +83,7 @@ def _trident_or_clam(file: h5py.File, tile_level0_px: int | None) -> FeatureFile
     side = round(float(stated or tile_level0_px or 0))
     encoder = _text(file["features"].attrs.get("encoder", ""))
     side_px, power = (float(attributes.get(name, 0)) for name in ("patch_size", "target_magnification"))
-    size = f"{side_px:g} px at {power:g}x" * bool(side_px and power)
+    size = f"{side_px:g} px at {power:g}x" if side_px and power else ""
     return FeatureFile(features, _pixels(corners), side, "CLAM" if stated is None else "TRIDENT", encoder, size)
 
 

@@ -29,7 +29,9 @@ class Filter(Schema):
         return self
 
     def __str__(self) -> str:
-        return self.name or f"{self.column} is {'not ' * bool(self.keep)}{' or '.join(self.keep or self.exclude)}"
+        """Why it leaves a slide out."""
+        verb = "is not" if self.keep else "is"
+        return self.name or f"{self.column} {verb} {' or '.join(self.keep or self.exclude)}"
 
 
 Filters = Annotated[tuple[Filter, ...], BeforeValidator(as_list), Field(max_length=100)]

@@ -115,13 +115,16 @@ def _of_trained_sites(folds: list[Fold], slides: pd.DataFrame) -> int:
 
 
 def _paper_design(spec: FoldSpec, balanced: bool, microdissected: bool) -> str:
-    always = ["patients with several slides"] + ["slides with one class"] * (not balanced)
+    always = ["patients with several slides"]
+    if not balanced:
+        always.append("slides with one class")
     always += [f"slides whose {column} is {' or '.join(values)}" for column, values in spec.always_train.items()]
-    return (
-        f"the paper's: {' and '.join(always)} always trained"
-        + ", validation and test sets had equal classes" * balanced
-        + ", and microdissected slides were dealt apart" * (balanced and microdissected)
-    )
+    design = f"the paper's: {' and '.join(always)} always trained"
+    if balanced:
+        design += ", validation and test sets had equal classes"
+    if balanced and microdissected:
+        design += ", and microdissected slides were dealt apart"
+    return design
 
 
 def _summary(design: str, folds: list[Fold], slides: pd.DataFrame) -> Split:

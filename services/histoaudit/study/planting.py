@@ -13,8 +13,9 @@ from histoaudit.study.cohort import users_column
 from histoaudit.study.loading import Study
 from histoaudit.study.spec import LabelSpec, TaskSpec
 
-AGREEMENT = 0.825
+AGREEMENT = 0.825  # the share of patients in whom the mark goes with the label
 HELD_OUT_SHARE = 0.25
+RANDOM_STREAM = 1  # keeps these draws apart from the others that the study's seed makes
 HELD_OUT = "held out"
 LABEL_COLUMN, MARK_COLUMN = "shuffled_label", "planted_mark"
 
@@ -37,7 +38,7 @@ def plant(study: Study, mark: Mark) -> Study:
             "invalid_value",
         )
     study = study.for_task(task)
-    rng = np.random.default_rng([study.spec.seed, 1])
+    rng = np.random.default_rng([study.spec.seed, RANDOM_STREAM])
     patients = _patients(study, task, rng)
     patients["label"] = patients.groupby("cohort")["label"].transform(rng.permutation)
     if (patients["cohort"] == INTERNAL).all():

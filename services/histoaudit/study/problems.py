@@ -17,9 +17,8 @@ class RowsError(InputError):
     def __init__(self, source: Path | str, messages: Mapping[int, str], reason: str) -> None:
         self.lines = list(messages)
         self.messages = [f"{source}, line {line}: {message}" for line, message in messages.items()]
-        super().__init__(
-            self.messages[0] + f" {len(messages) - 1} more lines are like it." * (len(messages) > 1), reason
-        )
+        others = f" {len(messages) - 1} more lines are like it." if len(messages) > 1 else ""
+        super().__init__(self.messages[0] + others, reason)
 
 
 @dataclass
@@ -45,5 +44,5 @@ class Problems:
         if self.found:
             messages = list(dict.fromkeys(each.message for each in self.found))
             more = len(messages) - MAX_PROBLEMS_IN_AN_ERROR
-            rest = [f"{more} more problems follow; 'histoaudit check' lists them all."] * (more > 0)
+            rest = [f"{more} more problems follow; 'histoaudit check' lists them all."] if more > 0 else []
             raise InputError("\n".join(messages[:MAX_PROBLEMS_IN_AN_ERROR] + rest), self.found[0].reason_code)

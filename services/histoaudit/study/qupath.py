@@ -53,5 +53,5 @@ def geojson_parts(features: Iterable[Feature], object_type: str, origin_px: tupl
             properties["classification"] = {"name": feature.class_name, "color": feature.colour}
         geometry = shapely.to_geojson(shapely.transform(feature.area, lambda xy: np.round(xy - origin_px, DECIMALS)))
         text = f'{{"type":"Feature","geometry":{geometry},"properties":{json.dumps(properties)}}}'
-        yield f"{',' * bool(number)}\n{text}".encode()
+        yield (f",\n{text}" if number else f"\n{text}").encode()
     yield b"\n]}\n"

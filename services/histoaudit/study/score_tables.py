@@ -172,7 +172,8 @@ def _folds(table: Table, typed: pd.Series, rows: pd.DataFrame, name: str) -> pd.
 
 def _stacked(parts: list[pd.DataFrame]) -> pd.DataFrame:
     """pandas would turn unequal categories back into text, at many times the memory."""
-    for name in parts[0].select_dtypes("category").columns if len(parts) > 1 else ():
+    to_unite = parts[0].select_dtypes("category").columns if len(parts) > 1 else ()
+    for name in to_unite:
         categories = sorted({value for part in parts for value in part[name].cat.categories})
         for part in parts:
             part[name] = part[name].cat.set_categories(categories)

@@ -47,10 +47,10 @@ def note_unmapped(
             if folded(name) not in known and not spec.knows(name):
                 files[name].append(path)
     for name, paths in sorted(files.items()):
+        others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         problems.add(
-            f"{paths[0]}{f' and {len(paths) - 1} more' * (len(paths) > 1)}: outlines of class '{name}', which no task "
-            "names. Say what they are under 'annotations' in the study: another name in 'classes', 'holes', "
-            "'unlabelled' or 'ignore'.",
+            f"{paths[0]}{others}: outlines of class '{name}', which no task names. Say what they are under "
+            "'annotations' in the study: another name in 'classes', 'holes', 'unlabelled' or 'ignore'.",
             "unmapped_class",
         )
 

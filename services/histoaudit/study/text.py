@@ -52,3 +52,7 @@ def in_prose(names: Iterable[str], word: str = "and") -> str:
     """As in "a, b and c". There must be at least one."""
     *others, last = names
     return f"{', '.join(others)} {word} {last}" if others else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -1,11 +1,9 @@
 """The sheets of an Excel workbook as rows of text, as Excel shows identifiers."""
 
 import datetime
-import itertools
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +23,18 @@ ZERO_PADDED = re.compile(r"00+")
 Rows = list[list[str]]
 
 
+class _Budget:
+    """The cells that all of a workbook's sheets may have."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._left = path, MAX_CELLS
+
+    def spend(self, cells: int) -> None:
+        self._left -= cells + 1  # nothing is free, or a file could ask for it without end
+        if self._left < 0:
+            raise _too_large(self._path)
+
+
 def read_sheets(path: Path) -> dict[str, Rows]:
     """The visible sheets by name. Row n of a sheet is item n - 1."""
     require_file(path, MAX_UNPACKED_BYTES)
@@ -34,7 +44,7 @@ def read_sheets(path: Path) -> dict[str, Rows]:
                 raise _too_large(path)
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets: list[Any] = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            budget = iter(range(MAX_CELLS))
+            budget = _Budget(path)
             return {sheet.title: _sheet(path, sheet, archive.read(sheet._worksheet_path), budget) for sheet in sheets}
     except InputError:
         raise
@@ -45,21 +55,21 @@ def read_sheets(path: Path) -> dict[str, Rows]:
         ) from None
 
 
-def _sheet(path: Path, sheet: Any, sheet_xml: bytes, budget: Iterator[int]) -> Rows:
+def _sheet(path: Path, sheet: Any, sheet_xml: bytes, budget: _Budget) -> Rows:
     if formula := NOT_CALCULATED.search(sheet_xml):
         raise InputError(
             f"{path}: the formula in {formula[1].decode()} of the sheet '{sheet.title}' was never calculated. Open the "
             "workbook in Excel and save it.",
             "bad_table",
         )
-    return _merged(path, _rows(path, sheet, budget), sheet_xml, budget)
+    return _merged(_rows(sheet, budget), sheet_xml, budget)
 
 
-def _rows(path: Path, sheet: Any, budget: Iterator[int]) -> Rows:
+def _rows(sheet: Any, budget: _Budget) -> Rows:
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
     rows = []
     for row in sheet.iter_rows():
-        _spend(path, budget, len(row) + CELLS_FOR_A_ROW)
+        budget.spend(len(row) + CELLS_FOR_A_ROW)
         rows.append([_text(cell) for cell in row])
     return rows
 
@@ -71,26 +81,24 @@ def _text(cell: Any) -> str:
         case bool(value):
             return str(value).upper()
         case int(value) | float(value) if float(value).is_integer():
-            return f"{int(value):0{len(cell.number_format) if ZERO_PADDED.fullmatch(cell.number_format) else 1}d}"
+            digits = len(cell.number_format) if ZERO_PADDED.fullmatch(cell.number_format) else 1
+            return f"{int(value):0{digits}d}"
         case datetime.datetime() as moment:
             return moment.isoformat(" ").removesuffix(" 00:00:00")
     return str(cell.value)
 
 
-def _merged(path: Path, rows: Rows, sheet_xml: bytes, budget: Iterator[int]) -> Rows:
+def _merged(rows: Rows, sheet_xml: bytes, budget: _Budget) -> Rows:
     """A cell merged down a column, such as a patient's beside their slides, holds for each of its rows."""
     for merged in MERGED.findall(sheet_xml):
         left, top, _, bottom = (int(edge or 0) for edge in range_boundaries(merged.decode()))
-        _spend(path, budget, len(below := rows[top:bottom]) * left)
-        for row in below if 0 < left <= len(rows[top - 1] if below else ()) else ():
+        budget.spend(len(below := rows[top:bottom]) * left)
+        if not below or not 0 < left <= len(rows[top - 1]):
+            continue
+        for row in below:
             row += [""] * (left - len(row))
             row[left - 1] = rows[top - 1][left - 1]
     return rows
-
-
-def _spend(path: Path, budget: Iterator[int], cells: int) -> None:
-    if next(itertools.islice(budget, cells, None), None) is None:
-        raise _too_large(path)
 
 
 def _too_large(path: Path) -> InputError:
