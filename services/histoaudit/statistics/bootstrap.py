@@ -15,7 +15,7 @@ PARTS = 8  # each with its own stream of draws, so that the number of threads ch
 MIN_ROWS_FOR_THREADS = 20_000
 
 # Twice the rightly ordered pairs; positives and negatives; and those of each that are called negative.
-Tally = tuple[int, int, int, int, int]
+Tally = tuple[np.int64, np.int64, np.int64, np.int64, np.int64]
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _resample(cells: NDArray[np.uint32], width: int, first_called: int, draws: N
 
 @numba.njit(nogil=True, cache=True)
 def _tally(counts: NDArray[np.uint32], first_called: int) -> Tally:
-    twice_wins = positives = negatives = missed = cleared = 0
+    twice_wins = positives = negatives = missed = cleared = np.int64(0)
     for rank in range(len(counts) // 2):
         negative, positive = np.int64(counts[2 * rank]), np.int64(counts[2 * rank + 1])
         twice_wins += positive * (2 * negatives + negative)
