@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from histoaudit.api.batches import require_slide
+from histoaudit.api.leftovers import remove_leftovers
 from histoaudit.api.run_keeping import OWN_STORE, RunKeeper
 from histoaudit.core.calls import Call
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.files import file_sha256, make_output_folder, write_together
 from histoaudit.core.nuclei import Expectation
-from histoaudit.core.paper import PAPER_FOLDER
 from histoaudit.core.places import is_remote
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import InputDigest
@@ -29,7 +28,7 @@ from histoaudit.core.study_result import StudyResult
 from histoaudit.flows.changes import Change, changes_since
 from histoaudit.flows.journal import Journal
 from histoaudit.flows.prefect_server import PrivateServer, temporary_server
-from histoaudit.report.sharing import SHARED_FOLDER, was_shared
+from histoaudit.report.sharing import was_shared
 
 if TYPE_CHECKING:
     from histoaudit.flows.outputs import RunRecord
@@ -142,21 +141,8 @@ def _feature_digests(store: Store, study: "Study", expectations: Mapping[str, Ex
 
 
 def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None:
-    """An earlier run's table must not pass for this one's. It goes only if the store has the very same bytes."""
     write_together({folder / name: partial(store.get, key) for name, key in files.items()})
-    patterns = ("table_*", "figure_*", "confident_*", "scores.*")
-    for place, pattern in product((PAPER_FOLDER, f"{SHARED_FOLDER}/{PAPER_FOLDER}"), patterns):
-        for path in (folder / place).glob(pattern):
-            if f"{place}/{path.name}" in files or path.suffix not in (
-                ".csv",
-                ".svg",
-                ".png",
-                ".zip",
-                ".parquet",
-            ):
-                continue
-            if store.exists(store.key("objects", file_sha256(path), path.suffix[1:])):
-                path.unlink()
+    remove_leftovers(folder, files, lambda path: store.exists(store.key("objects", file_sha256(path), path.suffix[1:])))
 
 
 def _settings_for(study: "Study", out: Path) -> Settings:
