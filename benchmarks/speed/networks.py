@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.speed import network_peers as peers
 from benchmarks.speed.harness import (
@@ -119,7 +120,8 @@ def through_gateway(served, model, path, small_path):
         scores = _in_parquet(io.BytesIO(caller.fetch(operation, "tiles.parquet")))
         seconds = time.perf_counter() - started
         caller.stub.DeleteSlide(pb.DeleteSlideRequest(slide=pb.Slide(files=[file])))
-        return Turn(seconds, peak_bytes(served.process.pid), scores)
+        processes = [server := psutil.Process(served.process.pid), *server.children(recursive=True)]
+        return Turn(seconds, sum(peak_bytes(each.pid) for each in processes), scores)
 
     @contextmanager
     def contender():

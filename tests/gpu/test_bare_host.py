@@ -14,7 +14,7 @@ SCRIPT = """
 import importlib.util, sys
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
-PathFinder.find_spec = staticmethod(lambda name, *others: None if name in sys.argv[1:] else find(name, *others))
+PathFinder.find_spec = classmethod(lambda _, name, *others: None if name in sys.argv[1:] else find(name, *others))
 assert not importlib.util.find_spec("pandas")
 import pytest
 from benchmarks.speed.gpu import main
