@@ -48,3 +48,11 @@ def test_a_table_that_the_new_run_lacks_goes_only_if_the_gateway_has_its_bytes(t
 
     left = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")}
     assert left == {"operation.txt", KEY, EDITED, *RENEWED} | (set() if still_on_gateway else DROPPED)
+
+
+def test_a_gateways_results_are_not_viewed_as_an_earlier_local_runs(tmp_path):
+    (tmp_path / "viewer.json").write_text("{}")
+
+    fetch_results(SimpleNamespace(operation=None), Finished("operations/1", RENEWED), tmp_path)
+
+    assert not (tmp_path / "viewer.json").exists()

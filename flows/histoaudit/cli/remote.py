@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from histoaudit.api.batches import each_file, require_distinct_stems
-from histoaudit.api.leftovers import remove_leftovers
+from histoaudit.api.leftovers import OPERATION_FILE, remove_leftovers
 from histoaudit.api.predicting import PredictedFile, write_predictions
 from histoaudit.api.scores import protect_inputs
 from histoaudit.cli.server_option import open_gateway
@@ -26,8 +26,6 @@ from histoaudit.core.schema import SchemaT, suggest, validate
 from histoaudit.core.store import check_format
 from histoaudit.core.study_result import StudyResult
 from histoaudit.v1 import gateway_pb2 as pb
-
-OPERATION_FILE = "operation.txt"
 
 
 def check_study(study: Path, out: Path | None, monitor: Monitor) -> Preflight:
