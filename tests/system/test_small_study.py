@@ -13,7 +13,9 @@ from sklearn.metrics import roc_auc_score
 from histoaudit.api import gc, list_runs, register_model, run_study, verify_store
 from histoaudit.core.settings import SERVICES
 from histoaudit.core.store import encode_json
+from histoaudit.models.pretrained import imagenet_weights
 from histoaudit.report.sharing import Pseudonyms
+from histoaudit.statistics.gates import UNKNOWN_OVERLAP
 from tests.support.cohorts import HOSTILE_SITE, edit_study
 from tests.support.damage import flip, manifests_by_stage
 from tests.support.needs import histoaudit, shared
@@ -184,6 +186,19 @@ def test_a_changed_claim_trains_nothing_again(small_study, small_run, tmp_path):
     assert run.result.models == small_run.result.models
     assert [each.causes for each in run.changes] == [{"`useful_auroc` went from 0.6 to 0.7": 2}]
     assert [each.study for each in list_runs(tmp_path / "out")] == [str(study)]
+
+
+def test_starting_weights_from_a_file_may_have_seen_the_patients(small_study, small_run, tmp_path):
+    cohort = shutil.copytree(small_study.parent, tmp_path / "cohort")
+    shutil.copytree(small_run.report.parent / "store", tmp_path / "out" / "store")
+    (cohort / "start.safetensors").write_bytes(imagenet_weights("resnet18"))
+    study = edit_study(cohort / "study.yaml", models=[{"name": "resnet18", "weights": "start.safetensors"}])
+
+    (audit,) = run_study(study, tmp_path / "out").audits
+
+    assert UNKNOWN_OVERLAP.detail in audit.not_tested
+    assert UNKNOWN_OVERLAP.detail not in small_run.audits[0].not_tested
+    assert "trained_on: none" in audit.notes[-1]
 
 
 def test_coarse_plain_images_with_a_reference_and_random_weights(tmp_path):

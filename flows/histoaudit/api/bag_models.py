@@ -9,7 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from histoaudit.api.given_models import stage_given, training_past
+from histoaudit.api.given_models import stage_given
+from histoaudit.api.pasts import starting_past
 from histoaudit.core.bags import put_features
 from histoaudit.core.encoder_card import ENCODER_STAGE, FEATURE_FILE_STAGE, EncoderCard
 from histoaudit.core.errors import InputError, SlideError, said_of
@@ -62,9 +63,8 @@ def stage_bag_model(
 
 
 def _encoders_past(study: Study, model: BagSpec) -> TrainingPast:
-    """Weights from a file may have been fine-tuned on these very patients, whom no fold then holds out."""
     is_local = model.weights or (model.encoder and locate(model.encoder, study.path).is_dir())
-    return training_past(model.trained_on, study) if model.trained_on or is_local else TrainingPast()
+    return starting_past(model.trained_on, bool(is_local), study)
 
 
 def _encoder(

@@ -6,6 +6,7 @@ import pandas as pd
 import safetensors.torch
 import torch
 
+from histoaudit.api.pasts import training_past
 from histoaudit.attribution.any_network import GradCamAtLayer
 from histoaudit.core.errors import InputError, said_of
 from histoaudit.core.files import file_sha256, require_file
@@ -24,13 +25,11 @@ from histoaudit.models.pretrained import read_tensors
 from histoaudit.study.classes import NEGATIVE, POSITIVE
 from histoaudit.study.cohort import locate, users_column
 from histoaudit.study.loading import Study
-from histoaudit.study.model_specs import NOBODY, GivenSpec
+from histoaudit.study.model_specs import GivenSpec
 from histoaudit.study.outlines import OUTSIDE
 from histoaudit.study.own_scores import read_closed_scores, read_own_scores
 from histoaudit.study.spec import TaskSpec
-from histoaudit.study.tables import read_table
-from histoaudit.study.text import folded, is_unknown, listed
-from histoaudit.study.training_patients import TrainingPast, seen_in_training
+from histoaudit.study.text import folded, listed
 
 GIVEN = Stage(GIVEN_STAGE, version=1)
 MAX_MODEL_BYTES = 16 << 30
@@ -193,16 +192,6 @@ def _put_closed(store: Store, model: GivenSpec, card: GivenCard, study_path: Pat
 def _put(store: Store, card: GivenCard) -> str:
     objects = {"card": store.put_json(card)} | ({"data": card.source.data} if card.source.data else {})
     return GIVEN.run_once(store, objects, {}, lambda: Product(objects)).key
-
-
-def training_past(trained_on: str | None, study: Study) -> TrainingPast:
-    if trained_on is None or is_unknown(trained_on):
-        return TrainingPast(is_known=False)
-    if folded(trained_on) == NOBODY:
-        return TrainingPast()
-    table = read_table(locate(trained_on, study.path), ["patient"], [])
-    seen = seen_in_training(table, "patient", study.slides["patient"].unique(), study.slides["path"])
-    return TrainingPast(patients=tuple(seen))
 
 
 def _digests(model: GivenSpec, study_path: Path) -> list[InputDigest]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from histoaudit.api.pasts import starting_past
 from histoaudit.core.files import MAX_WEIGHTS_BYTES, file_sha256
 from histoaudit.core.recipes import RANDOM_WEIGHTS
 from histoaudit.core.settings import Settings
@@ -26,7 +27,8 @@ def stage_model(
         from histoaudit.api.bag_models import stage_bag_model
 
         return stage_bag_model(store, study, model, settings, keep_files)
-    return StagedModel(initial_weights=stage_weights(store, model, study.path))
+    past = starting_past(model.trained_on, model.weights not in (IMAGENET, RANDOM_WEIGHTS), study)
+    return StagedModel(initial_weights=stage_weights(store, model, study.path), past=past)
 
 
 def stage_weights(store: Store, model: NetworkSpec, study_path: Path) -> str:

@@ -13,9 +13,14 @@ from histoaudit.flows.dataset import Dataset
 from histoaudit.flows.session import current_session
 from histoaudit.report.figures import Exhibits
 from histoaudit.study.text import column_key
+from histoaudit.study.training_patients import TrainingPast
 from histoaudit.v1 import statistics_pb2
 
 ROW_COLUMNS = ["patient", "slide", "fold", "label", "score"]
+UNKNOWN_START = (
+    "Training started from weights in a file, which may have been fine-tuned on these patients. If they were not, "
+    "add 'trained_on: none' to the model."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +67,7 @@ def _put_survey(dataset: Dataset) -> str:
     survey = dataset.cohort.survey
     slides = survey[survey["slide"].isin(dataset.all_labelled["slide"].unique())]
     return put_table(current_session().store, slides.drop(columns=declared, errors="ignore"), "slide_survey")
+
+
+def noting_unknown_start(audit: Audit, past: TrainingPast) -> Audit:
+    return audit if past.is_known else audit.model_copy(update={"notes": [*audit.notes, UNKNOWN_START]})

@@ -11,7 +11,7 @@ from histoaudit.core.results import ATTRIBUTE_COLUMN, EXTERNAL_FOLD, INTERNAL, N
 from histoaudit.core.stages import Outcome
 from histoaudit.core.study_result import BagModel, Predictor, TrainedHead
 from histoaudit.core.tables import put_table
-from histoaudit.flows.audited import Audited, audit_request, reach_verdict
+from histoaudit.flows.audited import Audited, audit_request, noting_unknown_start, reach_verdict
 from histoaudit.flows.bag_calls import FoldHeads, slide_features
 from histoaudit.flows.bag_evidence import BagEdits
 from histoaudit.flows.calls import fan_out
@@ -26,10 +26,6 @@ from histoaudit.study.sampling import at_most_per_slide, fold_seed
 from histoaudit.v1 import training_pb2
 
 HEADS: dict[HeadKind, str] = {"linear": "a linear head on the mean features", "attention": "a gated-attention head"}
-ENCODER_OF_UNKNOWN_PAST = (
-    "The encoder's weights come from a file, so they may have been fine-tuned on these patients. If they were not, "
-    "add 'trained_on: none' to the model."
-)
 
 
 def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
@@ -57,8 +53,8 @@ def audit_bags(plan: Plan, dataset: Dataset, model: BagSpec) -> Audited:
     if (edits := editor.of_slides(scored) if by_slide else editor.of_tiles(scored)) is not None:
         request.edits = put_table(store, edits, "scores")
     audit = reach_verdict(request)
-    if not staged.past.is_known and model.is_trained_here:
-        audit = audit.model_copy(update={"notes": [*audit.notes, ENCODER_OF_UNKNOWN_PAST]})
+    if model.is_trained_here:
+        audit = noting_unknown_start(audit, staged.past)
     source = f"'{model.name}' took {features.width} features a tile from {features.origin}."
     return Audited(
         dataset=dataset,

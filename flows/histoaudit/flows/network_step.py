@@ -7,7 +7,7 @@ from histoaudit.core.messages import to_message
 from histoaudit.core.results import MASKING_FORMS, TrainedFold
 from histoaudit.core.study_result import GUIDED_GRADCAM, Predictor
 from histoaudit.core.tile_lists import put_tile_list
-from histoaudit.flows.audited import Audited, reach_verdict
+from histoaudit.flows.audited import Audited, noting_unknown_start, reach_verdict
 from histoaudit.flows.calls import fan_out
 from histoaudit.flows.dataset import Dataset
 from histoaudit.flows.evidence import TileEvidence, gather_evidence
@@ -51,11 +51,12 @@ def _training_requests(plan: Plan, dataset: Dataset, network: NetworkSpec) -> It
 def _audit(plan: Plan, models: FoldModels, network: NetworkSpec) -> AuditedNetwork:
     dataset, names = models.dataset, {"task": models.dataset.name, "model": models.name}
     evidence = gather_evidence(plan, models, MASKING_FORMS, plan.spec.sampling.saliency_tiles, random_baseline=True)
-    # Each patient is scored by the one fold model that never saw them.
-    request = evidence.request(plan.spec.claim(dataset.name, models.name, dataset.classes[1]), trained_on_patients=0)
+    # Each patient is scored by the one fold model that never saw them, unless the weights that it started from did.
+    past, claim = plan.models[network.name].past, plan.spec.claim(dataset.name, models.name, dataset.classes[1])
+    request = evidence.request(claim, past.overlap(evidence.scored["patient"].unique()))
     return AuditedNetwork(
         dataset=dataset,
-        audit=reach_verdict(request),
+        audit=noting_unknown_start(reach_verdict(request), past),
         predictor=Predictor(**names, tiles=models.recipe, within=dataset.task.within, saliency=GUIDED_GRADCAM),
         model_keys=models.keys,
         scored=evidence.scored,
@@ -73,5 +74,6 @@ def _audit(plan: Plan, models: FoldModels, network: NetworkSpec) -> AuditedNetwo
             )
             for number, (objects, card) in enumerate(zip(models.objects, models.cards, strict=True))
         ],
+        seen_patients=list(past.patients),
         evidence=evidence,
     )

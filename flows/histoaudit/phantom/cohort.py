@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from histoaudit.phantom.files import start_cohort, write_imagescope, write_svs
+from histoaudit.phantom.files import resnet18_from, start_cohort, write_imagescope, write_svs
 from histoaudit.phantom.slide import COLUMNS, ROWS, TILE_PX, make_slide
 from histoaudit.phantom.tissue import MPP, Staining
 
@@ -84,7 +84,7 @@ def _study(seed: int, weights: Path | None) -> dict[str, Any]:
         "slides": "slides.csv",
         "regions": "regions.csv",
         "tiles": {"size_px": TILE_PX, "mpp": MPP},
-        "models": [{"name": "resnet18", "weights": str(weights.absolute())} if weights else "resnet18"],
+        "models": [resnet18_from(weights)],
         "folds": 3,
         "seed": seed,
         "tasks": TASKS,

@@ -32,6 +32,11 @@ def start_cohort(folder: Path, study_text: str) -> Path:
     return study
 
 
+def resnet18_from(weights: Path | None) -> str | dict[str, str]:
+    """Its entry in a study file. No weights have seen patients who are only now made up."""
+    return {"name": "resnet18", "weights": str(weights.absolute()), "trained_on": "none"} if weights else "resnet18"
+
+
 def write_svs(path: Path, pixels: RGB, mpp: float, levels: int = 2) -> None:
     """A pyramid of RGB JPEG tiles under an Aperio header, which says that the slide is synthetic."""
     height, width = pixels.shape[:2]

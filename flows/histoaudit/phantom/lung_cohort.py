@@ -15,7 +15,7 @@ import shapely
 import yaml
 
 from histoaudit.core.recipes import RANDOM_WEIGHTS
-from histoaudit.phantom.files import start_cohort, write_imagescope, write_svs
+from histoaudit.phantom.files import resnet18_from, start_cohort, write_imagescope, write_svs
 from histoaudit.phantom.lung_patients import EXCLUSIONS, GROUPS, SITES, Group, slide_table
 from histoaudit.phantom.lung_slide import BLOCK_PX, TILE_PX, LungSlide, make_lung_slide
 from histoaudit.phantom.tissue import MPP, Staining
@@ -36,7 +36,7 @@ def write_lung_cohort(
 
     `weights` are ResNet-18's. ShuffleNet's come from a host that many labs cannot reach, so it starts from random ones.
     """
-    models: list[Any] = [{"name": "resnet18", "weights": str(weights.absolute())} if weights else "resnet18"]
+    models: list[Any] = [resnet18_from(weights)]
     models += [] if one_network else ["resnet34", "resnet50", {"name": "shufflenet_v2", "weights": RANDOM_WEIGHTS}]
     study = start_cohort(folder, yaml.safe_dump(_study(seed, models), sort_keys=False, default_flow_style=None))
     rng = np.random.default_rng(seed)

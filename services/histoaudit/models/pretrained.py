@@ -26,7 +26,7 @@ def imagenet_weights(architecture: str) -> bytes:
         raise InputError(
             f"The ImageNet weights of {architecture} could not be downloaded from {source} "
             f"({type(error).__name__}). Fetch them elsewhere and name the file in the study: "
-            f"models: [{{name: {architecture}, weights: FILE}}].",
+            f"models: [{{name: {architecture}, weights: FILE, trained_on: none}}].",
             "weights_unavailable",
         ) from error
     return safetensors.torch.save(backbone_of(architecture, weights, source))

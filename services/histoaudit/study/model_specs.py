@@ -72,6 +72,7 @@ class NetworkSpec(BaseModelSpec):
 
     name: Architecture
     weights: Name = IMAGENET
+    trained_on: Name | None = None  # the patients whose labels those weights saw
 
 
 class GivenSpec(BaseModelSpec):
