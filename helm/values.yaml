@@ -133,6 +133,14 @@ torchserve:
     requests: {cpu: 1, memory: 4Gi}
     limits: {cpu: 4, memory: 8Gi}
 
+# Runs `histoaudit gc`, which removes what no run, model, upload or operation needs.
+gc:
+  schedule: "" # such as "0 3 * * 0"; by default never
+  tenants: [local]
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {cpu: 1, memory: 4Gi}
+
 networkPolicy:
   enabled: true
   gatewayFrom: [] # peers, as in a NetworkPolicy; by default anyone, who still needs a certificate

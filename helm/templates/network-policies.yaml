@@ -22,6 +22,7 @@
 {{- range include "histoaudit.bundled" . | splitList " " | compact }}
 {{- $_ := set $calls . (eq . "prefect" | ternary (list "postgresql") list) }}
 {{- end }}
+{{- if .Values.gc.schedule }}{{ $_ := set $calls "gc" (list "s3") }}{{ end }}
 {{- if not .Values.tls.existingSecret }}{{ $_ := set $calls "certificate" list }}{{ end }}
 
 {{- range $name, $callees := $calls }}

@@ -92,7 +92,7 @@ def test_the_chart_stands_alone_and_follows_the_package(default):
 
 
 def test_every_container_is_limited_and_confined():
-    for pod in pods_in(render({"torchserve": {"models": [{"name": "kras"}]}})).values():
+    for pod in pods_in(render({"torchserve": {"models": [{"name": "kras"}]}, "gc": {"schedule": "@weekly"}})).values():
         assert (pod["automountServiceAccountToken"], pod["enableServiceLinks"]) == (False, False)
         for container in containers_of(pod):
             assert {"cpu", "memory"} <= container["resources"]["limits"].keys()
@@ -149,7 +149,9 @@ def test_the_longest_release_names_fit_and_stay_apart():
     assert max(map(len, first)) <= 63
 
 
-@pytest.mark.parametrize("values", [{}, EXTERNAL_S3 | EXTERNAL_PREFECT, EXTERNAL_POSTGRESQL], ids=str)
+@pytest.mark.parametrize(
+    "values", [{"gc": {"schedule": "@weekly"}}, EXTERNAL_S3 | EXTERNAL_PREFECT, EXTERNAL_POSTGRESQL], ids=str
+)
 def test_the_policies_allow_each_call_that_a_pod_is_told_to_make_and_no_other(values):
     objects = render(values | {"weights": {"volume": {"persistentVolumeClaim": {"claimName": "weights"}}}})
     parts, stated = [*pods_in(objects), OUTSIDE], set(stated_calls(objects))

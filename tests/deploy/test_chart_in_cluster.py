@@ -1,6 +1,7 @@
 """The chart against a real Kubernetes control plane, and its pods as local processes."""
 
 import json
+import re
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -89,18 +90,10 @@ def test_a_pod_that_breaks_the_standard_would_be_noticed(cluster):
         Release(cluster).apply("install", {"weights": {"volume": {"hostPath": {"path": "/weights"}}}})
 
 
-@pytest.mark.parametrize(
-    ("external", "absent"),
-    [
-        (EXTERNAL_S3 | EXTERNAL_PREFECT, {"s3", "prefect", "postgresql"}),
-        (EXTERNAL_S3 | EXTERNAL_POSTGRESQL, {"s3", "postgresql"}),
-    ],
-    ids=["prefect", "postgresql"],
-)
-def test_the_server_takes_every_option(cluster, external, absent):
+def test_the_server_takes_every_option(cluster):
     release, peers = Release(cluster), [{"ipBlock": {"cidr": "192.0.2.0/24"}}]
     waiting = {"metric": {"name": "waiting_calls"}, "target": {"type": "AverageValue", "averageValue": "1"}}
-    values = external | {
+    values = EXTERNAL_S3 | {
         "image": {"registry": "registry.example.org/pathology", "pullSecrets": ["pull"]},
         "gpu": {"nodeSelector": {"pool": "gpu"}},
         "tiling": {"autoscaling": {"maxReplicas": 8}, "podAnnotations": {"a": "b"}},
@@ -114,16 +107,18 @@ def test_the_server_takes_every_option(cluster, external, absent):
         | {"extraEgress": [{"ports": [{"port": 3128}]}]},
     }
     cluster.kubectl("label", "node", "gpu", "pool=gpu", "--overwrite")
-    release.apply("install", values)
-    assert nodes_of(release, PODS - absent) == {name: "gpu" if name in ON_GPU else "cpu" for name in PODS - absent}
+    release.apply("install", values | EXTERNAL_PREFECT)
+    ours = {*SERVED, "certificate"}
+    assert nodes_of(release, ours) == {name: "gpu" if name in ON_GPU else "cpu" for name in ours}
     assert set(by_component(release.get("horizontalpodautoscalers"))) == {"tiling", "inference"}
 
     release.kubectl("scale", "deployment", "audit-histoaudit-tiling", "--replicas=5")
-    release.apply("upgrade", values)
+    release.apply("upgrade", values | EXTERNAL_POSTGRESQL)
+    assert set(nodes_of(release, ["prefect"])) == ours | {"prefect"}
     assert release.get("deployment", "audit-histoaudit-tiling")["spec"]["replicas"] == 5
 
 
-def test_secrets_outlast_upgrades_and_a_renewal_changes_only_the_certificate(cluster):
+def test_secrets_outlast_an_upgrade_an_uninstall_and_a_restore_and_only_the_certificate_is_renewed(cluster):
     release = Release(cluster)
     release.apply("install")
     with Kubelet(release) as kubelet:
@@ -148,6 +143,9 @@ def test_secrets_outlast_upgrades_and_a_renewal_changes_only_the_certificate(clu
         assert release.get("deployment", "audit-histoaudit-gateway")["metadata"]["generation"] == generation + 1
 
     assert release.helm("uninstall").returncode == 0
+    backup = json.loads(release.kubectl("get", "secrets", "--output", "json"))
+    release.kubectl("delete", "secrets", "--all")
+    release.kubectl("create", "--filename", "-", given=backup)
     release.apply("install")
     assert secrets_of(release) == first | {"certificate": None}
 
@@ -160,6 +158,7 @@ def deployed(cluster, tmp_path_factory):
         one_core = {"resources": {"requests": {"cpu": 1}, "limits": {"cpu": 1}}}
         values = {name: one_core | {"gpus": 0} if name in ON_GPU else one_core for name in SERVED}
         values |= {name: {"volume": release.add_claim(name)} for name in ("archive", "weights")}
+        values["gc"] = {"schedule": "@yearly", "tenants": ["local", TENANT]}
         values["tls"] = {"hosts": [kubelet.addresses[name] for name in SERVED]}
         release.apply("install", values)
         specs = eventually(lambda: (pods := release.pods()).keys() == PODS and pods)
@@ -201,10 +200,11 @@ def study(deployed):
 
 
 def helm_test(deployed):
-    release, earlier = deployed.release, deployed.release.pods().get("test")
+    release = deployed.release
+    earlier = {pod["metadata"]["uid"] for pod in release.get("pods")}
     with ThreadPoolExecutor(1) as pool:
-        done = pool.submit(release.helm, "test", "--timeout=120s")
-        pod = eventually(lambda: (pod := release.pods().get("test")) != earlier and pod)
+        done = pool.submit(release.helm, "test", "--timeout=300s")
+        pod = eventually(lambda: (pod := release.pods().get("test")) and pod["metadata"]["uid"] not in earlier and pod)
         deployed.kubelet.admit(pod).start().finish()
         return done.result()
 
@@ -267,6 +267,14 @@ def test_only_the_certificates_job_may_use_the_api_and_only_for_its_secret(deplo
     assert (refused.returncode, b"Forbidden" in refused.stderr) == (2, True)
 
 
+def test_the_cron_job_collects_each_tenants_garbage(deployed, study):
+    deployed.release.kubectl("create", "job", "now", "--from=cronjob/audit-histoaudit-gc")
+    pod = deployed.kubelet.admit(eventually(lambda: deployed.release.pods().get("gc"))).start()
+    assert pod.finish() == 0, pod.log().read_text()
+    empty, used = re.findall("the store keeps (.*)[.]", pod.log().read_text())
+    assert (empty, used.split()[1]) == ("0 bytes", "MB")
+
+
 @pytest.mark.slow
 def test_torchserve_beside_inference_scores_a_registered_model(deployed, study):
     gateway, pods = deployed.gateway, deployed.pods
@@ -283,6 +291,22 @@ def test_torchserve_beside_inference_scores_a_registered_model(deployed, study):
 
     assert scored.tiles > 0
     assert "Predictions" in pod.log({"name": "torchserve"}).read_text()
+
+
+@pytest.mark.slow
+def test_prefects_database_is_restored_from_a_dump(deployed, study):
+    pods, database = deployed.pods, deployed.pods["postgresql"]
+    dump = database.execute("pg_dump", "--format", "custom").stdout
+    deployed.prefect.http.delete(f"flow_runs/{study.run}").raise_for_status()
+    pods["prefect"].close()
+
+    restored = database.execute("pg_restore", "--clean", "--if-exists", "--dbname", "postgres", given=dump)
+
+    assert restored.returncode == 0, restored.stderr
+    pods["prefect"].start().wait_until_ready()
+    assert deployed.prefect.state(study.run)["type"] == "COMPLETED"
+    pods["worker"].wait_until_ready()
+    pods["gateway"].wait_until_ready()
 
 
 def test_helm_test_passes_until_the_store_is_lost_which_restarts_nothing(deployed, study):

@@ -73,7 +73,7 @@ class Cluster:
         """No kubelet stands behind it, so its pods are scheduled and stay pending."""
         room = {"cpu": "256", "memory": "1Ti", "pods": "250", "nvidia.com/gpu": str(gpus)}
         status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
-        taints = [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}] * bool(gpus)
+        taints = [{"key": "nvidia.com/gpu", "effect": "NoSchedule"}] if gpus else []
         self.create("Node", {"name": name}, spec={"taints": taints}, status=status)
         self.kubectl("taint", "node", name, "node.kubernetes.io/not-ready-")
 

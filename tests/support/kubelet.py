@@ -25,7 +25,7 @@ from tests.support.chart import COMPONENT
 from tests.support.needs import program
 from tests.support.servers import answers, wait_for
 
-COMPONENTS = ("s3", "postgresql", "prefect", *SERVICES, "gateway", "worker", "certificate", "test")
+COMPONENTS = ("s3", "postgresql", "prefect", *SERVICES, "gateway", "worker", "certificate", "gc", "test")
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
 UNUSED = ("*.a", "terminfo", "man", "locale", "*doc")  # of the files beside PostgreSQL's
 
