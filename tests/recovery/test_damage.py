@@ -14,6 +14,7 @@ from histoaudit.core.packs import PackedImages, put_pack
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.repair import MAX_REPAIRS, repairing
 from histoaudit.core.seals import BLANK_SEAL, is_intact, sealed
+from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Manifest, Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.core.uploads import BLOCK_BYTES, PART_BYTES, find_upload, read_upload
@@ -21,6 +22,7 @@ from histoaudit.gateway.receiving import receive, upload_status
 from histoaudit.v1.gateway_pb2 import UploadFileRequest
 from tests.support.damage import flip, overwrite
 from tests.support.models import put_network, register
+from tests.support.servers import empty_bucket, running_minio
 
 IMAGES = [b"first image", b"second image"]
 
@@ -73,6 +75,22 @@ def test_a_range_that_is_damaged_or_cut_off_is_made_anew_once(any_store, harm):
 
     assert repairing(stage.images) == IMAGES
     assert (stage.images(), stage.computed, any_store.keys("damaged")) == (IMAGES, 2, [])
+
+
+def test_an_object_that_rots_on_minios_own_disk_is_made_anew(tmp_path):
+    data = np.random.default_rng(0).bytes(3 << 20)
+
+    with running_minio(tmp_path) as server:
+        store = Store.open(Settings(**empty_bucket(*server)))
+
+        def read():
+            made = Stage("toy", 1).run_once(store, {}, {}, lambda: Product({"out": store.put(data, "bin")}))
+            return made.reused, store.get(made.manifest.objects["out"])
+
+        read()
+        flip(next(tmp_path.rglob("part.1")))
+
+        assert repairing(read) == (False, data)
 
 
 def test_a_rerun_reads_only_the_objects_that_were_written_to(store, tmp_path, monkeypatch):

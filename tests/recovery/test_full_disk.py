@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,8 @@ from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Product, Stage
 from histoaudit.core.store import Store
 from histoaudit.flows.prefect_server import temporary_server
+from histoaudit.imaging.damage import as_slide_error
+from tests.support.cohorts import edit_study
 from tests.support.disks import small_disk
 from tests.support.needs import HISTOAUDIT, histoaudit
 from tests.support.servers import empty_bucket, running_minio
@@ -83,6 +86,11 @@ def test_a_full_temporary_folder_is_named(store, tmp_path, monkeypatch):
     assert store.keys("") == []
 
 
+def test_a_slide_is_not_left_out_for_a_full_disk():
+    with pytest.raises(StoreError, match="No space left"), as_slide_error():
+        Path("/dev/full").write_bytes(b"a copy of its header")
+
+
 def test_prefect_does_not_start_in_a_full_temporary_folder(disk, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(disk.outside))
     disk.fill(leaving_bytes=MIB)
@@ -105,7 +113,7 @@ def test_earlier_results_stay_whole_until_all_new_ones_fit(tmp_path):
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
     """With the audit.json of an undisturbed run."""
-    path = write_study(folder := tmp_path_factory.mktemp("study"))
+    path = edit_study(write_study(folder := tmp_path_factory.mktemp("study")), training={"epochs": 1, "batch_size": 16})
     assert histoaudit("run", path, "--out", folder / "out").returncode == 0
     return path, (folder / "out" / "audit.json").read_bytes()
 

@@ -231,7 +231,7 @@ def test_the_commands_list_forget_and_free(store, tmp_path):
     assert key in said("verify", status=1)
     age(tmp_path)
     assert said("gc", "--dry-run").startswith("Would free")
-    assert "the store keeps" in said("gc", "--min-age-hours", "0")
+    assert f"the store {tmp_path / 'store'} keeps" in said("gc", "--min-age-hours", "0")
     assert contents(store) == set()
     with pytest.raises(InputError, match="holds no store"):
         gc(tmp_path / "tmp")

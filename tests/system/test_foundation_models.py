@@ -48,7 +48,7 @@ def encodings(folder):
     """The manifests of every slide's features, by the edit that they were made after."""
     manifests = {path: json.loads(path.read_text()) for path in folder.glob("store/local/slides/*/manifests/*")}
     found = {path: each["parameters"]["edit"] for path, each in manifests.items() if each["stage"] == "slide_features"}
-    return [{(path, path.stat().st_mtime_ns) for path in found if found[path] == edit} for edit in range(4)]
+    return [{(path, path.stat().st_ino) for path in found if found[path] == edit} for edit in range(4)]
 
 
 def outcomes(audit):

@@ -123,14 +123,18 @@ def _whole_files(store: Store) -> Iterator[Blob]:
 
 
 def _open_store(folder: Folder) -> Store:
+    return Store.open(load_settings().model_copy(update={"store": place_of_store(folder)}))
+
+
+def place_of_store(folder: Folder) -> str:
     settings = load_settings()
     if folder is None:
-        return Store.open(settings.with_lasting_store())
+        return str(settings.with_lasting_store().store)
     for place in (Path(folder) / OWN_STORE, Path(folder)):
         if (place / settings.tenant).is_dir():
-            return Store.open(settings.model_copy(update={"store": str(place)}))
+            return str(place)
     if settings.store and (Path(folder) / ATLAS_FILE).is_file():
-        return Store.open(settings)
+        return settings.store
     raise InputError(
         f"{folder}: holds no store of the tenant '{settings.tenant}'. Name the --out folder of a run, or set "
         "HISTOAUDIT_STORE and name none.",

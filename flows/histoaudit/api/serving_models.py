@@ -5,6 +5,7 @@ from pathlib import Path
 from histoaudit.api.batches import PathLike
 from histoaudit.api.registry import open_registry
 from histoaudit.core.files import make_output_folder
+from histoaudit.core.repair import using_model
 
 
 def export_model(name: str, out: PathLike) -> Path:
@@ -15,6 +16,7 @@ def export_model(name: str, out: PathLike) -> Path:
     from histoaudit.inference.torchserve.folder import MODELS_FOLDER, write_configuration
 
     make_output_folder(folder)
-    archive = write_archive(registry.store, model, folder / MODELS_FOLDER)
+    with using_model(registry.store, model):
+        archive = write_archive(registry.store, model, folder / MODELS_FOLDER)
     write_configuration(folder)
     return archive

@@ -77,10 +77,14 @@ def run_study(
     keeper, journal = RunKeeper(store, str(settings.store), study.path, folder), Journal()
     earlier = keeper.earlier_steps()
     with nullcontext() if os.environ.get("PREFECT_API_URL") else temporary_server() as server:
-        attempt = partial(_attempt, store, study, settings, folder, share, monitor or Monitor(), journal, server)
-        record, result = repairing(attempt, partial(journal.check_all, store))
-    changes = changes_since(store, earlier, journal)
-    keeper.finish(record.plan, record, journal.last_attempt())
+        from histoaudit.api.services import require_remote_services
+
+        require_remote_services(settings)
+        with Call(patience_s=settings.patience_s).active():  # not before: what never answered is a wrong setting
+            attempt = partial(_attempt, store, study, settings, folder, share, monitor or Monitor(), journal, server)
+            record, result = repairing(attempt, partial(journal.check_all, store))
+            changes = changes_since(store, earlier, journal)
+            keeper.finish(record.plan, record, journal.last_attempt())
     return Run(result, folder / "report.html", journal.calls["computed"], journal.calls["reused"], changes)
 
 
@@ -95,7 +99,7 @@ def _attempt(
     prefect_server: PrivateServer | None,
 ) -> tuple["RunRecord", StudyResult]:
     from histoaudit.api.closed_products import hand_over
-    from histoaudit.api.services import connect, require_remote_services
+    from histoaudit.api.services import connect
     from histoaudit.flows.launch import launch
     from histoaudit.flows.outputs import AUDIT_FILE
     from histoaudit.flows.session import Session
@@ -103,9 +107,7 @@ def _attempt(
     journal.begin_attempt()
     plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
     trusted = (*settings.trusted_code, *own_code)
-    require_remote_services(settings)
-    patient = Call(patience_s=settings.patience_s)  # not before: a store that never answered is a wrong setting
-    with connect(settings.model_copy(update={"trusted_code": trusted})) as client, patient.active():
+    with connect(settings.model_copy(update={"trusted_code": trusted})) as client:
         session = Session(store, client, monitor, journal, settings.parallel_calls, under_audit=True)
         record = launch(session, plan_key, prefect_server)
     if record.unscored:

@@ -25,15 +25,16 @@ def gc(
     """Remove from a store what no run, model, upload or operation needs."""
     from rich.filesize import decimal
 
-    from histoaudit import api
+    from histoaudit.api import housekeeping
 
-    found = api.gc(folder, dry_run=dry_run, min_age_hours=min_age_hours)
-    freed = decimal(found.freed_bytes.total())
-    print(f"{'Would free' if dry_run else 'Freed'} {freed}; the store keeps {decimal(found.kept_bytes)}.")
+    found = housekeeping.gc(folder, dry_run=dry_run, min_age_hours=min_age_hours)
+    freed, place = decimal(found.freed_bytes.total()), housekeeping.place_of_store(folder)
+    print(f"{'Would free' if dry_run else 'Freed'} {freed}; the store {place} keeps {decimal(found.kept_bytes)}.")
     for kind, size_bytes in found.freed_bytes.most_common():
         print(f"  {kind}: {found.removed[kind]:,}, {decimal(size_bytes)}")
     if found.too_new_bytes:
-        print(f"{decimal(found.too_new_bytes)} is kept only because it is new. --min-age-hours 0 lets it go.")
+        remedy = " --min-age-hours sets how new." * bool(min_age_hours)
+        print(f"{decimal(found.too_new_bytes)} is kept only because it is new.{remedy}")
     if found.too_new_bytes and found.unfinished:
         since = datetime.fromtimestamp(min(found.unfinished.values())).astimezone()
         print(
@@ -46,10 +47,11 @@ def verify(folder: StoreFolder = None) -> None:
     """Read a whole store against its checksums. Exits with 1 if anything is damaged."""
     from rich.filesize import decimal
 
-    from histoaudit.api import verify_store
+    from histoaudit.api.housekeeping import place_of_store, verify_store
 
     found = verify_store(folder)
-    print(f"Checked {found.checked:,} files, {decimal(found.checked_bytes)}. Damaged: {len(found.damaged):,}.")
+    checked = f"{found.checked:,} files of {place_of_store(folder)}, {decimal(found.checked_bytes)}"
+    print(f"Checked {checked}. Damaged: {len(found.damaged):,}.")
     for key in found.damaged[:MAX_KEYS_SHOWN]:
         print(f"  {key}")
     if found.damaged:
@@ -63,7 +65,7 @@ def verify(folder: StoreFolder = None) -> None:
 @runs.command(name="list")
 def list_(folder: StoreFolder = None) -> None:
     """Show each run's id, time, study file and folder."""
-    from histoaudit.api import list_runs
+    from histoaudit.api.housekeeping import list_runs, place_of_store
 
     lines = [
         f"{run.id}  {run.at.astimezone():%Y-%m-%d %H:%M}  {'finished' if run.finished else 'unfinished':10}  "
@@ -72,7 +74,7 @@ def list_(folder: StoreFolder = None) -> None:
         else f"{run.id}  its record is damaged"
         for run in list_runs(folder)
     ]
-    print("\n".join(lines) or "The store keeps no run.")
+    print("\n".join(lines) or f"The store {place_of_store(folder)} keeps no run.")
 
 
 @runs.command()

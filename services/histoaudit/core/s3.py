@@ -11,7 +11,7 @@ from minio import Minio
 from minio.datatypes import Object
 from minio.error import MinioException, S3Error
 from pydantic import SecretStr
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, ProtocolError
 
 from histoaudit.core.blobs import Blob
 from histoaudit.core.errors import InputError, StoreError, UnavailableError
@@ -27,6 +27,7 @@ REMEDY_BY_CODE = {
     "SignatureDoesNotMatch": "Check HISTOAUDIT_S3_SECRET_KEY.",
     "AuthorizationHeaderMalformed": "Check HISTOAUDIT_S3_REGION.",
 }
+BREAKS_OF_A_DAMAGED_OBJECT = 3  # all at the same byte, which a network does not do
 NO_ROOM_CODES = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 
 
@@ -55,18 +56,30 @@ class S3Blobs:
         self.get(".ready")  # unlike a HEAD, a GET tells a missing bucket from a missing key
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        """MinIO stops sending at a block that fails its own checksum. Such an object is given as empty: damaged."""
         with s3_errors(self._url, missing_ok=True):
-            try:
-                response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)
-            except S3Error as error:
-                if error.code == "InvalidRange":  # the object ends before it
-                    return b""
-                raise
-            try:
-                return response.read()
-            finally:
-                response.release_conn()
+            breaks: set[str] = set()
+            for _ in range(BREAKS_OF_A_DAMAGED_OBJECT):
+                try:
+                    return self._read(key, offset, length)
+                except ProtocolError as error:
+                    breaks.add(str(error))  # it says after how many bytes
+                    if len(breaks) > 1 or "IncompleteRead" not in str(error):
+                        raise
+            return b""
         return None
+
+    def _read(self, key: str, offset: int, length: int | None) -> bytes:
+        try:
+            response = self._client.get_object(self._bucket, self._prefix + key, offset, length or 0)
+        except S3Error as error:
+            if error.code == "InvalidRange":  # the object ends before it
+                return b""
+            raise
+        try:
+            return response.read()
+        finally:
+            response.release_conn()
 
     def exists(self, key: str) -> bool:
         return self.written_at(key) is not None

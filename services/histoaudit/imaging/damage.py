@@ -11,6 +11,8 @@ import openslide
 import simplejpeg
 
 from histoaudit.core.errors import SlideError
+from histoaudit.core.files import NO_ROOM
+from histoaudit.core.scratch import no_temporary_room
 
 JPEG_DAMAGE_WORDS = ("corrupt", "premature")
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"  # JPEG 2000 ends the same way
@@ -68,5 +70,7 @@ def as_slide_error() -> Iterator[None]:
         TypeError,
         struct.error,
     ) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:  # no fault of the slide's, so it must not be left out
+            raise no_temporary_room(error) from None
         cause = getattr(error, "strerror", None) or error
         raise SlideError(f"cannot be read ({cause}). Copy or scan it again.", "unreadable_slide") from None
