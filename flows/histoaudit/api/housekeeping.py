@@ -104,7 +104,8 @@ def verify_store(folder: Folder = None) -> Verified:
     with ThreadPoolExecutor(VERIFIED_AT_ONCE) as pool:
         for blob, found in map_ahead(pool, is_damaged, _whole_files(store), 2 * VERIFIED_AT_ONCE):
             checked, checked_bytes = checked + 1, checked_bytes + blob.size_bytes
-            damaged += [blob.key] * found
+            if found:
+                damaged.append(blob.key)
     for key in damaged:
         if key.endswith(".part"):  # or its sender would be told that it is already here
             store.delete(upload_key(store, str(store.slide_of(key))))

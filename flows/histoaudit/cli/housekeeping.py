@@ -33,7 +33,7 @@ def gc(
     for kind, size_bytes in found.freed_bytes.most_common():
         print(f"  {kind}: {found.removed[kind]:,}, {decimal(size_bytes)}")
     if found.too_new_bytes:
-        remedy = " --min-age-hours sets how new." * bool(min_age_hours)
+        remedy = " --min-age-hours sets how new." if min_age_hours else ""
         print(f"{decimal(found.too_new_bytes)} is kept only because it is new.{remedy}")
     if found.too_new_bytes and found.unfinished:
         since = datetime.fromtimestamp(min(found.unfinished.values())).astimezone()

@@ -23,7 +23,7 @@ from histoaudit.core.stages import CHECKPOINTS, Manifest
 from histoaudit.core.store import CAN_BE_REMADE, DAMAGED, KEY_IN_TENANT, MANIFESTS, OBJECTS, Damage, Store, check_format
 
 MODELS, OPERATIONS = "models", "operations"
-HALF_WRITTEN, RESULTS, RECORDS = "half-written files", "stored results", "small records"
+HALF_WRITTEN, RECORDS = "half-written files", "small records"
 
 
 @dataclass
@@ -163,29 +163,28 @@ class _Collection:
         return place["folder"] == "uploads" or (_is_of_upload(blob, place) and blob.written_at >= self._new_from)
 
     def _sort(self, blob: Blob, place: re.Match[str] | None) -> None:
-        if not (kind := self._garbage_kind(blob, place)):
+        if not self._is_garbage(blob, place):
             self._found.kept_bytes += blob.size_bytes
         elif blob.key in self._too_new:
             self._spare(blob)
         else:
-            self._remove_if_old(blob, kind)
+            self._remove_if_old(blob, _kind_of(blob, place))
 
-    def _garbage_kind(self, blob: Blob, place: re.Match[str] | None) -> str:
-        """Empty for what is needed, and for whatever this version does not know."""
+    def _is_garbage(self, blob: Blob, place: re.Match[str] | None) -> bool:
+        """Whatever this version does not know is not."""
         if place is None:
-            return HALF_WRITTEN * bool(PARTIAL_NAME.fullmatch(blob.key.rpartition("/")[2]))
+            return bool(PARTIAL_NAME.fullmatch(blob.key.rpartition("/")[2]))
         if operation := _operation_of(blob.key):
-            return RECORDS * (operation not in self._operations)
+            return operation not in self._operations
         if _is_of_upload(blob, place):
-            return "parts of abandoned uploads" * (place["slide"] not in self._uploaded_slides)
+            return place["slide"] not in self._uploaded_slides
         if (folder := place["folder"]) == "digests":
             known = self._store.find_intact(blob.key, KnownDigest)
-            return RECORDS * (not self._erasing and not (known and known.sha256 in self._tiled_slides))
+            return not self._erasing and not (known and known.sha256 in self._tiled_slides)
         if folder == DAMAGED:
             note = self._store.find_intact(blob.key, Damage)
-            return RECORDS * (not note or note.key not in self._needed)
-        kinds = {OBJECTS: RESULTS, CHECKPOINTS: "abandoned checkpoints", "failures": RECORDS}
-        return kinds.get(folder, "") * (blob.key not in self._needed)
+            return not note or note.key not in self._needed
+        return folder in (OBJECTS, CHECKPOINTS, "failures") and blob.key not in self._needed
 
     def _remove_if_old(self, blob: Blob, kind: str) -> bool:
         is_a_slides = blob.key.split("/")[1] == "slides"
@@ -204,6 +203,14 @@ class _Collection:
     def _spare(self, blob: Blob) -> None:
         self._found.kept_bytes += blob.size_bytes
         self._found.too_new_bytes += blob.size_bytes
+
+
+def _kind_of(blob: Blob, place: re.Match[str] | None) -> str:
+    if place is None:
+        return HALF_WRITTEN
+    if _is_of_upload(blob, place):
+        return "parts of abandoned uploads"
+    return {OBJECTS: "stored results", CHECKPOINTS: "abandoned checkpoints"}.get(place["folder"], RECORDS)
 
 
 def _operation_of(key: str) -> str:
