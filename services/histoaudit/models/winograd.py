@@ -4,8 +4,6 @@ Each 4 x 4 patch of the output is AFTER [(KERNEL g KERNEL') * (BEFORE d BEFORE')
 6 x 6 patch d of the input. Summed over channels, the 36 products are one 1 x 1 convolution in 36 groups.
 """
 
-import math
-
 import numba
 import numpy as np
 import torch
@@ -43,8 +41,9 @@ class Winograd:
         outputs = np.empty((count, height, width, len(self._bias)), np.float32)
         added = outputs[:0] if shortcut is None else _channels_last(shortcut)
         corners = np.column_stack([each.ravel() for each in np.mgrid[:count, :height:4, :width:4]])
-        parts = np.array_split(corners, math.ceil(len(corners) / PATCHES_AT_A_TIME))
-        size = len(parts[0])  # the same for all, or the weights would be laid out again
+        parts = np.split(corners, range(PATCHES_AT_A_TIME, len(corners), PATCHES_AT_A_TIME))
+        # Short parts are padded, since each new size lays the weights out again.
+        size = PATCHES_AT_A_TIME if 2 * len(corners) > PATCHES_AT_A_TIME else len(corners)
 
         def convolve(part: np.ndarray) -> None:
             patches = torch.empty(1, 1, size, 36 * channels, dtype=torch.float32)
