@@ -1,6 +1,6 @@
 """Tiles 100,000 x 80,000 px slides with more and more tissue, under an outline of 100,000 vertices.
 
-Fails if a run takes 1.5 GB, loses a tile, or spends more on the glass than on 1,024 tiles of tissue.
+Fails if a run takes 1.5 GB, also on 16 threads, loses a tile, or spends more on the glass than on 1,024 tiles of tissue.
 """
 
 import os
@@ -24,6 +24,7 @@ VERTICES = 100_000
 MAX_BYTES = 1.5e9
 SQUARES = (1, 32, 128)
 MAX_GLASS_TILES = 1024
+THREADS, MANY_THREADS = 2, 16
 AS_IN_A_RUN = """
 import sys
 from histoaudit.api.services import connect
@@ -65,21 +66,22 @@ def write_outline(path):
     write_imagescope(path, {"Tumor": ([ring], [])}, 0.5)
 
 
-def cost(*arguments):
+def cost(threads, *arguments):
     """CPU seconds and peak bytes of a Python process."""
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    variables = os.environ | {"HISTOAUDIT_THREADS": str(threads)}
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, env=variables)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The run failed.")
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def costs(slide, *options):
+def costs(slide, *options, threads=THREADS):
     """Through the command, and through the tiling service in a process that holds all six, as a run's does."""
     with tempfile.TemporaryDirectory() as store:
         return {
-            "tile": cost("-m", "histoaudit.cli", "tile", slide, *options, "--out", slide.parent),
-            "service": cost("-c", AS_IN_A_RUN, slide, store),
+            "tile": cost(threads, "-m", "histoaudit.cli", "tile", slide, *options, "--out", slide.parent),
+            "service": cost(threads, "-c", AS_IN_A_RUN, slide, store),
         }
 
 
@@ -99,13 +101,15 @@ def main():
             if kept != count * (SQUARE_PX // TILE_PX) ** 2:
                 sys.exit(f"{kept} tiles were kept of {count} squares of tissue.")
             rows += [(through, kept, *each) for through, each in measured.items()]
+        crowded = costs(slide, "--annotation", outline, threads=MANY_THREADS)
     table, missed = pd.DataFrame(rows, columns=["through", "tiles", "cpu_s", "peak_bytes"]), False
     print(table.assign(peak_mb=table["peak_bytes"] / 1e6).drop(columns="peak_bytes").round(1).to_string(index=False))
     for through, runs in table.groupby("through"):
         per_tile_s, start_s = np.polyfit(runs["tiles"], runs["cpu_s"], 1)[0], without_glass[through][0]
         glass_s = runs["cpu_s"].iloc[0] - start_s
         print(f"{through}: {start_s:.1f} s to start, {glass_s:.1f} s for the glass, {per_tile_s * 1e3:.1f} ms a tile")
-        missed |= glass_s > MAX_GLASS_TILES * per_tile_s or runs["peak_bytes"].max() > MAX_BYTES
+        print(f"{through}: {crowded[through][1] / 1e6:.0f} MB on {MANY_THREADS} threads")
+        missed |= glass_s > MAX_GLASS_TILES * per_tile_s or max(*runs["peak_bytes"], crowded[through][1]) > MAX_BYTES
     if missed:
         sys.exit("A target is missed.")
 
