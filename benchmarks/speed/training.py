@@ -25,7 +25,7 @@ def _tiles(folder: str, size_px: int, count: int) -> Any:
     from histoaudit.core.store import Store
     from histoaudit.training.fit import LabelledTiles
 
-    (tiled,) = tile_slides([slide(tiles=100)], folder, size_px=size_px)
+    (tiled,) = tile_slides([slide(tiles=100, held_aside=True)], folder, size_px=size_px)
     rows = pd.read_parquet(tiled.table)[["x", "y", "image"]].head(count).to_dict("records")
     store = Store(FolderBlobs(Path(folder)), "local")
     images = PackedImages(store, put_pack(store, rows, "tile", None)[1], "tile")  # type: ignore[arg-type]
