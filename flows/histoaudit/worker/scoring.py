@@ -1,6 +1,5 @@
 """Scores one slide through the tiling and inference services."""
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.registry import Registry
 from histoaudit.core.repair import repairing, using_model
 from histoaudit.core.results import KEPT, PLAIN
+from histoaudit.core.scratch import temporary_file
 from histoaudit.core.slide_files import find_slide
 from histoaudit.core.store import encode_json
 from histoaudit.core.tables import get_table
@@ -53,7 +53,7 @@ def score_slide(job: Job, workspace: Workspace, request: pb.ScoreSlideRequest) -
     job.keep(PREDICTION_FILE, encode_json(scored.prediction, indent=2))
     if permit.gives_heatmaps:
         for name, parts in regional_files(scored).items():
-            with tempfile.TemporaryFile() as file:
+            with temporary_file() as file:
                 file.writelines(parts)
                 job.keep_file(name, file, grant=permit.heatmap_grant(job.store))
     return pb.ScoreSlideResponse(
