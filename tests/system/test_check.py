@@ -10,12 +10,12 @@ from PIL import Image
 
 from histoaudit.api import check_study
 from histoaudit.core.errors import InputError
-from histoaudit.core.recipes import TileRecipe
+from histoaudit.core.recipes import TileRecipe, TrainingRecipe
 from histoaudit.core.results import KEPT
 from histoaudit.core.stages import Manifest
 from histoaudit.flows.dataset import build_dataset
 from histoaudit.flows.tiling_step import TiledCohort, TiledSlide
-from histoaudit.preflight import power
+from histoaudit.preflight import cost, power
 from histoaudit.study.loading import load_study
 from tests.support.cohorts import HOSTILE_SITE
 from tests.support.drawings import asap_xml, geojson, square
@@ -215,3 +215,10 @@ def test_each_model_is_foreseen_on_its_own_tiles_and_by_what_is_known_of_its_tra
     assert "No masks of nuclei" in powers(result.tasks[2])["feature", "nuclei"].cannot_run
     assert [each.tiles for each in result.tasks] == pytest.approx([120 * 16, 120 * 16, 120, 120 * 16], rel=0.15)
     assert result.cost.tiles == pytest.approx(120 * 17, rel=0.15)
+
+
+def test_the_cost_counts_every_validation_of_a_long_epoch():
+    # 1,000 batches an epoch: five validations on the way and one at its end, of 16,000 tiles each.
+    passes = cost.training_passes(TrainingRecipe(epochs=1), 80_000)
+
+    assert passes == pytest.approx(64_000 * cost.TRAINING_PASSES + 6 * 16_000)

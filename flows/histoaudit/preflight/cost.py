@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from histoaudit.core.preflight import Cost
+from histoaudit.core.recipes import TrainingRecipe
 from histoaudit.core.results import INTERNAL
 from histoaudit.flows.plan import StagedModel
 from histoaudit.preflight.timing import Speed
@@ -20,6 +21,7 @@ WEIGHTS_BYTES = {"resnet18": 45e6, "resnet34": 85e6, "resnet50": 94e6, "shufflen
 # In passes of one tile through a network.
 TRAINING_PASSES, SALIENCY_PASSES, OCCLUSION_PASSES, NUISANCE_PASSES = 4.5, 2 * 2.5, 50, 3
 ENCODED_NUISANCE_PASSES, FEATURE_BYTES = 5, 4
+VALIDATION_SHARE = 0.2
 
 
 def cost_of(
@@ -65,6 +67,13 @@ def cost_of(
     return Cost(tiles=round(count), disk_bytes=round(disk_bytes), seconds=seconds, device=speed.device if speed else "")
 
 
+def training_passes(recipe: TrainingRecipe, tiles: float) -> float:
+    """Of one fold. Every validation scores all of its tiles, so their cost grows with the square of the cohort."""
+    trained, validated = (1 - VALIDATION_SHARE) * tiles, VALIDATION_SHARE * tiles
+    validations = recipe.epochs + recipe.epochs * trained // (recipe.batch_size * recipe.validate_every_batches)
+    return recipe.epochs * trained * TRAINING_PASSES + validations * validated
+
+
 def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, model: ModelSpec) -> tuple[float, float]:
     """For one network: its passes of a tile, and the tiles that are edited."""
     internal, sampling = units[units["cohort"] == INTERNAL], spec.sampling
@@ -77,9 +86,10 @@ def _passes(spec: StudySpec, task: TaskSpec, units: pd.DataFrame, folds: int, mo
         )
         masking = 1 + sampling.control_draws if task.relies_on and not task.has_slide_bags else 0
         return float(sampled.sum() * (ENCODED_NUISANCE_PASSES + masking)), float(sampled.sum())
-    epochs = task.training.recipe(model.name).epochs if isinstance(model, NetworkSpec) else 0
     not_tested = by_slide.clip(upper=task.training.tiles_per_slide or np.inf).sum() * (1 - 1 / folds)
-    training = folds * epochs * not_tested * (0.8 * TRAINING_PASSES + 0.2)  # a fifth of them validate
+    training = (
+        folds * training_passes(task.training.recipe(model.name), not_tested) if isinstance(model, NetworkSpec) else 0
+    )
     scoring = by_slide.sum() + folds * units["tiles"][units["cohort"] != INTERNAL].sum()
     edited, explained = (
         by_patient.clip(upper=most).sum() for most in (sampling.masking_tiles, sampling.saliency_tiles)
