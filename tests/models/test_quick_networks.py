@@ -49,6 +49,20 @@ def test_a_convolution_is_as_exact_as_fp32(shape, kernel_and_stride, relu, has_s
     assert (found - (expected.relu() if relu else expected)).abs().max() < 1e-5 * expected.abs().max()
 
 
+def test_a_convolutions_gradient_is_torchs():
+    torch.manual_seed(0)
+    inputs, weight, above = (
+        torch.randn(2, 64, 9, 14, requires_grad=True),
+        torch.randn(70, 64, 3, 3),
+        torch.randn(2, 70, 9, 14),
+    )
+
+    (found,) = torch.autograd.grad(Convolution(weight, torch.zeros(70), 1, 1)(inputs), inputs, above)
+
+    (expected,) = torch.autograd.grad(nn.functional.conv2d(inputs, weight, padding=1), inputs, above)
+    assert 0 < (found - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
 @pytest.mark.parametrize("architecture", ["resnet18", "shufflenet_v2"])
 def test_a_tile_gets_the_same_score_with_any_threads_and_in_any_batch(architecture, monkeypatch):
     monkeypatch.setattr("histoaudit.models.passes.CORE_BATCH_PIXELS", 3 * 48**2)

@@ -3,7 +3,9 @@
 import copy
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,12 +32,20 @@ class Convolution:
 
     def __call__(self, inputs: Tensor, shortcut: Tensor | None = None) -> Tensor:
         """The shortcut is added before the ReLU."""
-        if HAS_ONEDNN and inputs.is_cpu and not inputs.requires_grad and not torch.is_autocast_enabled("cpu"):
+        is_cpu_fp32 = HAS_ONEDNN and inputs.is_cpu and not torch.is_autocast_enabled("cpu")
+        if is_cpu_fp32 and not inputs.requires_grad:
             return (self._winograd if self._suits_winograd(inputs) else self._fused)(inputs, shortcut)
-        outputs = nn.functional.conv2d(inputs, self.weight, self.bias, self.stride, self.padding, 1, self.groups)
+        outputs: Tensor
+        if is_cpu_fp32 and self._suits_winograd(inputs):
+            outputs = _WithQuickGradient.apply(inputs, self._direct, self._winograd_backwards)
+        else:
+            outputs = self._direct(inputs)
         if shortcut is not None:
             outputs += shortcut
         return outputs.relu_() if self.relu else outputs
+
+    def _direct(self, inputs: Tensor) -> Tensor:
+        return nn.functional.conv2d(inputs, self.weight, self.bias, self.stride, self.padding, 1, self.groups)
 
     def _suits_winograd(self, inputs: Tensor) -> bool:
         """Whatever the batch, so that a tile always takes the same way."""
@@ -48,8 +58,25 @@ class Convolution:
         return Winograd(self.weight, self.bias, self.relu)
 
     @functools.cached_property
+    def _winograd_backwards(self) -> Winograd:
+        return Winograd(self.weight.transpose(0, 1).flip(2, 3), self.weight.new_zeros(self.weight.shape[1]), False)
+
+    @functools.cached_property
     def _fused(self) -> FusedConvolution:
         return FusedConvolution(self.weight, self.bias, self.stride, self.padding, self.groups, self.relu)
+
+
+class _WithQuickGradient(torch.autograd.Function):
+    """The forward pass stays direct: more rounding would flip more ReLUs, and each flip changes a saliency map."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, direct: Callable[[Tensor], Tensor], backwards: Winograd) -> Tensor:
+        context.backwards = backwards
+        return direct(inputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.backwards(gradients[0]), None, None
 
 
 def with_quick_convolutions(network: nn.Module) -> nn.Module:
