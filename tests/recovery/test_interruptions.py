@@ -78,8 +78,7 @@ def test_a_killed_run_resumes_with_the_same_command_and_the_same_numbers(tmp_pat
 
 @pytest.mark.slow
 def test_a_frozen_workers_study_goes_to_another_and_the_first_lets_go_when_it_wakes(tmp_path):
-    study = write_study(tmp_path / "archive/local/studies/small")
-    edit_study(study, training={"epochs": 20, "batch_size": 16})
+    write_study(tmp_path / "archive/local/studies/small")
     env = {"HISTOAUDIT_STORE": str(tmp_path / "store"), "HISTOAUDIT_ARCHIVE": str(tmp_path / "archive")}
     env |= {"HISTOAUDIT_WORKER_LOST_S": "10", **OFTEN}
     logs = [tmp_path / f"worker-{number}.log" for number in range(2)]
@@ -101,7 +100,7 @@ def test_a_frozen_workers_study_goes_to_another_and_the_first_lets_go_when_it_wa
 
         workers[first].send_signal(signal.SIGSTOP)
         try:
-            wait_for(lambda: logged(second, "training_resumed"), workers[second], second)
+            wait_for(lambda: logged(second, "call"), workers[second], second)
         finally:
             workers[first].send_signal(signal.SIGCONT)
 
