@@ -79,7 +79,8 @@ def draw_faults(rng: random.Random, call_seconds: dict[str, list[float]]) -> lis
         service = victim if victim in SERVICES else rng.choice(SERVICES)
         seconds = call_seconds[service]
         delay_s = rng.uniform(0, LATEST_SHARE_OF_A_CALL) * min(seconds)
-        both, away_s = rng.random() < BOTH_REPLICAS_SHARE, rng.uniform(*STORE_AWAY_S) * (victim == "store")
+        both, store_away_s = rng.random() < BOTH_REPLICAS_SHARE, rng.uniform(*STORE_AWAY_S)
+        away_s = store_away_s if victim == "store" else 0
         faults.append(Fault(victim, service, rng.randrange(len(seconds)), len(seconds), delay_s, both, away_s))
     return faults
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from benchmarks.speed.harness import (
     CORES,
@@ -27,40 +28,41 @@ SHARE = float(os.environ.get("BENCH_SCALE", "1"))  # of the sizes below, for a q
 TINY_SLIDES = round(5000 * SHARE)
 ORCHESTRATION_LIMIT_S = 0.05  # for each slide
 REPLICA_SLIDES, REPLICA_SLIDE_TILES = 8, round(150 * SHARE)
-STUDY_PATIENTS = 24  # and ten times as many
+FEW_PATIENTS, MANY_PATIENTS = 16, max(round(160 * SHARE), 17)
 TILE_PX = 64
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    yield from _orchestration(scratch / "tiny")
+    yield _orchestration(scratch / "tiny")
     yield _replicas(scratch / "replicas")
     yield _ten_times_the_slides(scratch / "studies")
 
 
-def _orchestration(folder: Path) -> Iterator[Row]:
-    """A rerun finds every slide tiled, so all its time is orchestration: Prefect, gRPC, hashing and the store."""
-    first, again = {}, {}
-    for count in (TINY_SLIDES // 10, TINY_SLIDES):
+def _orchestration(folder: Path) -> Row:
+    """The first pass tiles too, so it overstates orchestration. A second finds all tiled, and is nothing else."""
+
+    def run(count: int, passes: int) -> dict[str, Any]:
         study = _tiny_study(folder / str(count), count)
-        run = whole_process(
-            lambda out, study=study: script(flow_over_slides, study, out / "facts"),
+        contender = whole_process(
+            lambda out: script(flow_over_slides, study, passes, out / "facts"),
             lambda out: json.loads((out / "facts").read_text()),
         )
-        first[count] = measure(run, turns=1)
-        assert first[count].output["tiles"] == count, first[count].output
-        again[count] = first[count].output["again_s"] / count
-    few, many = first.values()
-    yield Row(
+        facts = measure(contender, turns=1).output
+        assert facts["tiles"] == count, facts
+        return facts
+
+    few, many = run(TINY_SLIDES // 10, 2), run(TINY_SLIDES, 1)
+    return Row(
         "Orchestration of one slide",
-        f"A flow over {TINY_SLIDES:,} slides of one tile, rerun",
+        f"A flow over {TINY_SLIDES:,} slides of one tile, with their tiling",
         len(CORES),
-        Turn(again[TINY_SLIDES], 0),
+        Turn(many["slide_s"][0], many["peak_bytes"]),
         "The limit",
         Turn(ORCHESTRATION_LIMIT_S, 0),
-        ORCHESTRATION_LIMIT_S / again[TINY_SLIDES],
+        ORCHESTRATION_LIMIT_S / many["slide_s"][0],
         1,
-        f"The first run, with tiling: {1000 * many.output['first_s'] / TINY_SLIDES:.0f} ms a slide. The flow's "
-        f"process peaks at {many.output['peak_mb']} MB, and at {few.output['peak_mb']} MB for a tenth of the slides",
+        f"A tenth of the slides: {few['slide_s'][0]:.3f} s each and {few['peak_bytes'] / 1e9:.2f} GB; "
+        f"{few['slide_s'][1]:.3f} s each when they are tiled already",
     )
 
 
@@ -88,8 +90,8 @@ def _tiny_study(folder: Path, count: int) -> Path:
     return study
 
 
-def flow_over_slides(study_file: str, facts_file: str) -> None:
-    """The part of the audit's flow that is done slide by slide, from the study's table to a task's tiles. Twice."""
+def flow_over_slides(study_file: str, passes: str, facts_file: str) -> None:
+    """The part of the audit's flow that is done slide by slide, from the study's table to a task's tiles."""
     from histoaudit.flows.prefect_server import temporary_server
 
     with temporary_server() as server:
@@ -106,7 +108,7 @@ def flow_over_slides(study_file: str, facts_file: str) -> None:
         from histoaudit.study.loading import load_study
 
         study, folder = load_study(Path(study_file)), Path(study_file).parent
-        settings, facts = Settings(store=str(folder / "store"), slide_roots=(str(folder),)), {}
+        settings, facts = Settings(store=str(folder / "store"), slide_roots=(str(folder),)), {"slide_s": []}
 
         @flow(name="slides", persist_result=False)
         def over_slides() -> None:
@@ -117,11 +119,11 @@ def flow_over_slides(study_file: str, facts_file: str) -> None:
         with private_socket() as socket, serve(["tiling"], socket, settings), Client({"tiling": socket}) as client:
             session = Session(Store.open(settings), client, parallel_calls=settings.parallel_calls)
             with without_console_logs(), connected(server), session.active():
-                for name in ("first_s", "again_s"):
+                for _ in range(int(passes)):
                     started = time.perf_counter()
                     over_slides()
-                    facts[name] = time.perf_counter() - started
-    facts["peak_mb"] = round(peak_bytes(os.getpid()) / 1e6)
+                    facts["slide_s"].append((time.perf_counter() - started) / len(study.slides))
+    facts["peak_bytes"] = peak_bytes(os.getpid())
     Path(facts_file).write_text(json.dumps(facts))
 
 
@@ -208,20 +210,20 @@ def _ten_times_the_slides(folder: Path) -> Row:
     from benchmarks.chaos.study import write_study
 
     def run(patients: int) -> Turn:
-        study = write_study(folder / str(patients), patients)
+        study = write_study(folder / str(patients), patients, epochs=2)
         return measure(whole_process(lambda out: [*HISTOAUDIT, "run", study, "--out", out]), turns=1)
 
-    few, many = run(STUDY_PATIENTS), run(max(round(10 * STUDY_PATIENTS * SHARE), STUDY_PATIENTS))
+    few, many = run(FEW_PATIENTS), run(MANY_PATIENTS)
     memory = many.peak_bytes / few.peak_bytes
     return Row(
         "Ten times the slides",
-        f"`histoaudit run` on {10 * STUDY_PATIENTS} phantom slides",
+        f"`histoaudit run` on {MANY_PATIENTS} phantom slides",
         len(CORES),
         many,
-        f"{STUDY_PATIENTS} slides",
+        f"{FEW_PATIENTS} slides",
         few,
         few.seconds / many.seconds,
         1 / 11,
         f"{many.seconds / few.seconds:.1f} times the time, and {memory:.2f} times the memory "
-        f"(at most 1.5{', **missed**' * (memory > 1.5)})",
+        f"(at most 1.5{', **missed**' if memory > 1.5 else ''})",
     )

@@ -64,7 +64,7 @@ class Client:
             open_channel(address, tls_dir).close()  # a bad address or certificate is refused now
 
         def connect(address: str, as_listed: str) -> grpc.Channel:
-            authority = [("grpc.default_authority", as_listed)] * (address != as_listed)
+            authority = [] if address == as_listed else [("grpc.default_authority", as_listed)]
             return open_channel(address, tls_dir, [("grpc.min_reconnect_backoff_ms", CONNECT_TIMEOUT_MS), *authority])
 
         shared = {listed: Replicas(listed, connect) for listed in addresses.values()}
