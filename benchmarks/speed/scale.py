@@ -56,13 +56,14 @@ def _orchestration(folder: Path) -> Row:
         "Orchestration of one slide",
         f"A flow over {TINY_SLIDES:,} slides of one tile, with their tiling",
         len(CORES),
-        Turn(many["slide_s"][0], many["peak_bytes"]),
+        Turn(many["slide_s"][0], many["tiled_bytes"]),
         "The limit",
         Turn(ORCHESTRATION_LIMIT_S, 0),
         ORCHESTRATION_LIMIT_S / many["slide_s"][0],
         1,
-        f"A tenth of the slides: {few['slide_s'][0]:.3f} s each and {few['peak_bytes'] / 1e9:.2f} GB; "
-        f"{few['slide_s'][1]:.3f} s each when they are tiled already",
+        f"A tenth of the slides: {few['slide_s'][0]:.3f} s each and {few['tiled_bytes'] / 1e9:.2f} GB; "
+        f"{few['slide_s'][1]:.3f} s each when they are tiled already. With every slide's fingerprint and tiles "
+        f"in the task's tables: {many['peak_bytes'] / 1e9:.2f} GB against {few['peak_bytes'] / 1e9:.2f}",
     )
 
 
@@ -113,6 +114,7 @@ def flow_over_slides(study_file: str, passes: str, facts_file: str) -> None:
         @flow(name="slides", persist_result=False)
         def over_slides() -> None:
             cohort = tile_cohort(study, study.spec.tiles)
+            facts.setdefault("tiled_bytes", peak_bytes(os.getpid()))
             assert len(cohort.survey) == len(study.slides)
             facts["tiles"] = len(build_dataset(study, cohort, "kind").tiles)
 
