@@ -111,7 +111,7 @@ $(SEGMENTER): | install
 	$(BIN)/histoaudit nuclei train ../shared/data/nuclei/consep/index.csv --types other,inflammatory,epithelial,spindle --out $@
 
 bench: install $(PEERS)
-	$(BIN)/python -m benchmarks.speed $(PARTS)
+	$(BIN)/python -m benchmarks.speed --write $(PARTS)
 
 # Their other dependencies are the product's too.
 $(PEERS): | install

@@ -93,6 +93,7 @@ def on_cores(threads: int) -> Iterator[None]:
     os.sched_setaffinity(0, CORES[:threads])
     try:
         with mock.patch.dict(os.environ, dict.fromkeys(THREAD_VARIABLES, str(threads)), PYTHONPATH=path):
+            os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or only our source would be compiled at each start
             yield
     finally:
         os.sched_setaffinity(0, before)

@@ -26,6 +26,7 @@ from benchmarks.speed.harness import (
 
 SHARE = float(os.environ.get("BENCH_SCALE", "1"))  # of the sizes below, for a quick check
 TINY_SLIDES = round(5000 * SHARE)
+HELP_LIMIT_S = 0.5
 ORCHESTRATION_LIMIT_S = 0.05  # for each slide
 REPLICA_SLIDES, REPLICA_SLIDE_TILES = 8, round(150 * SHARE)
 FEW_PATIENTS, MANY_PATIENTS = 16, max(round(160 * SHARE), 17)
@@ -33,9 +34,16 @@ TILE_PX = 64
 
 
 def rows(scratch: Path) -> Iterator[Row]:
+    yield _help()
     yield _orchestration(scratch / "tiny")
     yield _replicas(scratch / "replicas")
     yield _ten_times_the_slides(scratch / "studies")
+
+
+def _help() -> Row:
+    turn = measure(whole_process(lambda out: [*HISTOAUDIT, "--help"]), turns=5)
+    limit = Turn(HELP_LIMIT_S, 0)
+    return Row("Start-up", "`histoaudit --help`", len(CORES), turn, "The limit", limit, HELP_LIMIT_S / turn.seconds, 1)
 
 
 def _orchestration(folder: Path) -> Row:
