@@ -4,10 +4,12 @@
 ARG BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE} AS python
+# uv would make its .lock writable by all.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates python3 \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv --without-pip /opt/histoaudit \
+    && touch /opt/histoaudit/.lock \
     && groupadd --gid 10001 histoaudit \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /tmp --shell /usr/sbin/nologin histoaudit
 # Only /tmp need be writable. /store does not exist, so that a forgotten store is an error and not lost work.

@@ -1,5 +1,6 @@
 """The four images without torch and the worker's, built for real, complete a study together on MinIO."""
 
+import json
 import secrets
 import subprocess
 from contextlib import ExitStack, closing
@@ -95,5 +96,7 @@ def test_a_study_in_an_s3_archive_goes_from_prefect_to_a_report_at_the_gateway(s
     assert "feature ` nuclei `" in verdicts
     fetch = verdicts.partition("GATEWAY")[2].split()[:3]
     assert histoaudit(*stack.as_auditor, *fetch, "--out", tmp_path / "results").returncode == 0
-    assert "shufflenet_v2" in (tmp_path / "results/report.html").read_text()
+    (audit,) = json.loads((tmp_path / "results/audit.json").read_text())["audits"]
+    assert f"` shufflenet_v2 `: {audit['verdict'].replace('_', ' ')}" in verdicts
+    assert (tmp_path / "results/report.html").read_text().startswith("<!doctype html>")
     assert "<title>Prefect" in httpx.get(stack.prefect.http.base_url.join("/"), follow_redirects=True).text
