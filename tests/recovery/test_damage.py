@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histoaudit.api import predict, verify_store
-from histoaudit.core.errors import RefusedError, StoreError
+from histoaudit.core.errors import InputError, RefusedError, StoreError
 from histoaudit.core.packs import PackedImages, put_pack
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.repair import MAX_REPAIRS, repairing
@@ -105,6 +105,21 @@ def test_a_rerun_reads_only_the_objects_that_were_written_to(store, tmp_path, mo
     assert (stage.run().reused, read) == (False, [stage.key])
 
 
+def test_of_two_that_compute_a_stage_at_once_both_get_the_first_result(any_store):
+    """Two trainings of one fold on GPUs give different weights, and the first may already be scoring."""
+
+    def train(weights, meanwhile=lambda: None):
+        def compute():
+            meanwhile()
+            return Product({"weights": any_store.put(weights, "bin")})
+
+        return Stage("toy", 1).run_once(any_store, {}, {}, compute).manifest.objects["weights"]
+
+    slower = train(b"slower", meanwhile=lambda: train(b"first"))
+
+    assert any_store.get(slower) == any_store.get(train(b"later")) == b"first"
+
+
 def test_a_reader_at_fault_costs_nothing(store):
     stage = Packing(store)
     stage.run()
@@ -151,6 +166,18 @@ def test_a_damaged_upload_is_refused_by_range_too_and_can_be_sent_again(store, t
     assert not upload_status(store, sha256).complete
     receive(store, first, [data])
     assert b"".join(read_upload(store, sha256)) == data
+
+
+def test_an_upload_that_has_lost_a_part_starts_again(store):
+    data = bytes(PART_BYTES + 5)
+    first = UploadFileRequest(sha256=(sha256 := hashlib.sha256(data).hexdigest()), size_bytes=len(data))
+    first.offset_bytes = receive(store, first, [data[:PART_BYTES]]).stored_bytes
+    store.delete_folder(f"slides/{sha256}/objects")
+
+    with pytest.raises(InputError, match="again from its start"):
+        receive(store, first, [data[PART_BYTES:]])
+
+    assert upload_status(store, sha256).stored_bytes == 0
 
 
 @pytest.mark.parametrize("part", ["weights", "card", "manifest"])

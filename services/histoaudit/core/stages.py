@@ -1,7 +1,8 @@
 """Work that is done once.
 
 A manifest is named by a hash of its stage's version, inputs and parameters, and is written after the objects
-that it lists. That alone gives caching, retry and resume, with no lock: two writers write the same thing.
+that it lists. That alone gives caching, retry and resume, with no lock. Of two writers the first wins, since
+a GPU may give each another result, and the first one's may already be in use.
 """
 
 from collections.abc import Callable, Mapping
@@ -72,7 +73,10 @@ class Stage:
             return Outcome(key, found, reused=True)
         product = compute()
         manifest = Manifest.model_validate({**identity, "objects": product.objects, "summary": product.summary})
-        store.put_json(manifest, key)
+        if last_used_at:
+            store.put_json(manifest, key)
+        else:
+            manifest = store.create_json(manifest, key)
         return Outcome(key, manifest, reused=False)
 
 

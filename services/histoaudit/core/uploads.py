@@ -33,6 +33,16 @@ def block_checksums(data: bytes) -> list[int]:
     return [zlib.crc32(view[start : start + BLOCK_BYTES]) for start in range(0, len(data), BLOCK_BYTES)]
 
 
+def read_part(store: Store, key: str, offset: int = 0, length: int | None = None) -> bytes:
+    """Unchecked. A part that is gone is empty, and so fails its checksum like a damaged one."""
+    try:
+        return store.get_range(key, offset, length)
+    except StoreError as error:
+        if error.reason != "missing_object":
+            raise
+        return b""
+
+
 def read_upload(store: Store, sha256: str, offset: int = 0, length: int = 0) -> Iterator[bytes]:
     """A length of 0 reads to the end."""
     if (file := find_upload(store, sha256)) is None:
@@ -43,12 +53,7 @@ def read_upload(store: Store, sha256: str, offset: int = 0, length: int = 0) -> 
         wanted = min(PART_BYTES - start, end - offset)
         first, skipped = divmod(start, BLOCK_BYTES)
         blocks = math.ceil((skipped + wanted) / BLOCK_BYTES)
-        try:
-            data = store.get_range(file.parts[number], first * BLOCK_BYTES, blocks * BLOCK_BYTES)
-        except StoreError as error:
-            if error.reason != "missing_object":
-                raise
-            data = b""
+        data = read_part(store, file.parts[number], first * BLOCK_BYTES, blocks * BLOCK_BYTES)
         if block_checksums(data) != file.crc32s[number][first : first + blocks]:
             store.delete(upload_key(store, sha256))  # or its sender would be told that it is already here
             raise _lost(sha256)

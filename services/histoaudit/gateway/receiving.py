@@ -10,7 +10,7 @@ from histoaudit.core.schema import Schema
 from histoaudit.core.scratch import temporary_file
 from histoaudit.core.slide_files import MAX_SLIDE_BYTES
 from histoaudit.core.store import DIGEST, Store
-from histoaudit.core.uploads import PART_BYTES, UploadedFile, block_checksums, find_upload, upload_key
+from histoaudit.core.uploads import PART_BYTES, UploadedFile, block_checksums, find_upload, read_part, upload_key
 from histoaudit.v1 import gateway_pb2 as pb
 
 # OpenSlide opens whatever files a Hamamatsu or MIRAX index names.
@@ -81,7 +81,7 @@ def _finish(store: Store, sha256: str, size_bytes: int, parts: list[str]) -> Non
     digest, data, crc32s = hashlib.sha256(), b"", []
     for key in parts:
         current_call().raise_if_ended()
-        digest.update(data := store.get_range(key))
+        digest.update(data := read_part(store, key))
         crc32s.append(block_checksums(data))
     if digest.hexdigest() != sha256:
         refusal = InputError(
