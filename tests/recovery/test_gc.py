@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -15,14 +16,15 @@ from typer.testing import CliRunner
 from histoaudit.api import forget_run, gc, list_runs
 from histoaudit.api.run_keeping import RunKeeper
 from histoaudit.cli.main import app
+from histoaudit.core import garbage
 from histoaudit.core.atlas import ATLAS_FILE, Atlas
 from histoaudit.core.blobs import FolderBlobs
 from histoaudit.core.errors import InputError, RefusedError, StoreError
 from histoaudit.core.garbage import collect
-from histoaudit.core.operations import Ending, Started, StoredOperation, now
+from histoaudit.core.operations import Candidates, Ending, Started, StoredOperation, now
 from histoaudit.core.registry import Registry
 from histoaudit.core.runs import RUNS, KeptRun, Steps
-from histoaudit.core.scratch import temporary_folder
+from histoaudit.core.scratch import abandoned_folders, temporary_folder
 from histoaudit.core.seals import BLANK_SEAL
 from histoaudit.core.stages import Product, Stage
 from histoaudit.core.store import Store, digest_of, encode_json
@@ -32,6 +34,7 @@ from histoaudit.gateway.receiving import receive
 from histoaudit.v1.gateway_pb2 import UploadFileRequest
 from tests.support.damage import overwrite
 from tests.support.models import register
+from tests.support.servers import services
 
 DAY_S = 24 * 3600
 
@@ -58,10 +61,11 @@ def begin(store, out):
 
 
 def finish(store, keeper, out, *outcomes):
-    plan = store.put_json(steps_of(*outcomes))
+    """Every run has the same plan, as when only the slides' files or the code have changed."""
+    plan, audit = store.put_json(steps_of()), store.put_json(steps_of(*outcomes))
     out.mkdir(exist_ok=True)
-    (out / ATLAS_FILE).write_bytes(encode_json(Atlas(plan=plan, audit="", scores="", tilings=[], audits=[])))
-    keeper.finish(plan, steps_of(), steps_of(*outcomes))
+    (out / ATLAS_FILE).write_bytes(encode_json(Atlas(plan=plan, audit=audit, scores="", tilings=[], audits=[])))
+    keeper.finish(steps_of(), steps_of(*outcomes))
 
 
 def run(store, out, *names):
@@ -92,6 +96,11 @@ def operation(store, name, *outcomes, method="StartStudy", is_done=True):
         )
         made.end(Ending(state="SUCCEEDED", result={}))
     return made
+
+
+def abandon_a_temporary_folder():
+    killed = "import os, histoaudit.core.scratch as s\nwith s.temporary_folder(): os._exit(0)"
+    subprocess.run([sys.executable, "-c", killed], env=os.environ | {"TMPDIR": tempfile.tempdir}, check=True)
 
 
 def test_only_what_nothing_refers_to_goes(any_store, tmp_path):
@@ -163,6 +172,16 @@ def test_unfinished_work_keeps_what_it_has_made_or_reused_however_long_ago(store
     assert (contents(store), len(store.keys("checkpoints")), len(found.unfinished)) == ({b"reused", b"made"}, 1, 1)
 
 
+def test_a_run_that_was_moved_aside_outlasts_one_of_the_same_plan_in_its_place(store, tmp_path):
+    run(store, tmp_path / "out", "before an upgrade")
+    (tmp_path / "out").rename(tmp_path / "aside")
+    run(store, tmp_path / "out", "after it")
+
+    sweep(store)
+
+    assert contents(store) == {b"before an upgrade", b"after it"}
+
+
 def test_a_manifest_that_is_reused_during_gc_keeps_its_objects(store, tmp_path, monkeypatch):
     work(store, "old")
     age(tmp_path)
@@ -203,8 +222,7 @@ def test_leftovers_of_killed_processes_go_and_the_users_own_files_stay(store, tm
     for path in (*partials, *own):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(b"half")
-    killed = "import os, histoaudit.core.scratch as s\nwith s.temporary_folder(): os._exit(0)"
-    subprocess.run([sys.executable, "-c", killed], env=os.environ | {"TMPDIR": tempfile.tempdir}, check=True)
+    abandon_a_temporary_folder()
     age(tmp_path)
 
     with temporary_folder() as in_use:
@@ -213,6 +231,15 @@ def test_leftovers_of_killed_processes_go_and_the_users_own_files_stay(store, tm
 
     assert [path.exists() for path in (*partials, *own)] == [False, False, True, True]
     assert found.removed["temporary folders of killed commands"] == 1
+
+
+def test_a_server_that_starts_removes_what_a_killed_one_left(tmp_path):
+    abandon_a_temporary_folder()
+    assert list(abandoned_folders())
+    variables = {"TMPDIR": tempfile.tempdir, "HISTOAUDIT_STORE": str(tmp_path / "store")}
+
+    with services(["statistics"], variables, tmp_path):
+        assert not list(abandoned_folders())
 
 
 def test_the_commands_list_forget_and_free(store, tmp_path):
@@ -237,19 +264,40 @@ def test_the_commands_list_forget_and_free(store, tmp_path):
         gc(tmp_path / "tmp")
 
 
-def test_deleting_a_study_erases_what_only_it_needs(any_store):
+@pytest.mark.parametrize("clock_behind_s", [0, 300])
+def test_deleting_a_study_erases_what_only_it_needs(any_store, monkeypatch, clock_behind_s):
     store = any_store
+    monkeypatch.setattr(garbage, "time", SimpleNamespace(time=lambda: time.time() - clock_behind_s))
     store.put(b"table of patients", "bin")
     store.put_json(Steps(manifests={}), store.key("failures", "0" * 64, "json"))
     own, shared, model, tiles = (work(store, "own"), work(store, "both"), work(store, "model"), work(store, "t", "s"))
     study = operation(store, "study", own, shared, model, tiles)
     operation(store, "another", shared)
     register(store, "mine", [model.key], None)
-    time.sleep(0.02)
 
     delete_operation(study, None)
 
     assert (contents(store), store.keys("failures")) == ({b"both", b"model", b"t"}, [])
+
+
+def test_deleting_a_study_spares_a_request_that_is_being_recorded(store):
+    arriving = StoredOperation(store, digest_of("arriving")).key("requests")
+    store.put_json(Steps(manifests={}), arriving)
+
+    delete_operation(operation(store, "study"), None)
+
+    assert store.exists(arriving)
+
+
+def test_no_model_can_be_registered_from_a_study_whose_weights_are_being_erased(store, monkeypatch):
+    study, offered = operation(store, "study", work(store, "weights")), []
+    store.put_json(Candidates(models=[]), study.key("candidates"))
+    listing = Store.listing
+    monkeypatch.setattr(Store, "listing", lambda it: offered.append(it.exists(study.key("candidates"))) or listing(it))
+
+    delete_operation(study, None)
+
+    assert set(offered) == {False}
 
 
 def test_a_study_is_not_deleted_while_one_that_overlapped_it_goes_on(store):

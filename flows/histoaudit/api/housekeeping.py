@@ -1,7 +1,6 @@
 """Looks after a store: its runs, its garbage, and damage to it."""
 
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from histoaudit.core.parallel import map_ahead
 from histoaudit.core.registry import Registry
 from histoaudit.core.repair import keys_of_model
 from histoaudit.core.runs import UNFINISHED, kept_runs
-from histoaudit.core.scratch import abandoned_folders
+from histoaudit.core.scratch import abandoned_folders, remove_abandoned_folders
 from histoaudit.core.settings import load_settings
 from histoaudit.core.store import KEY_IN_TENANT, SECRET_FILE, Store
 from histoaudit.core.uploads import upload_key
@@ -82,8 +81,8 @@ def gc(folder: Folder = None, *, dry_run: bool = False, min_age_hours: float = D
     found = collect(_open_store(folder), min_age_hours * 3600, dry_run)
     for path in abandoned_folders():
         found.add("temporary folders of killed commands", sum(each.lstat().st_size for each in path.rglob("*")))
-        if not dry_run:
-            shutil.rmtree(path, ignore_errors=True)
+    if not dry_run:
+        remove_abandoned_folders()
     new_from = min([time.time() - min_age_hours * 3600, *found.unfinished.values()])
     for path in Path(folder).glob(".*") if folder else ():
         with suppress(FileNotFoundError):

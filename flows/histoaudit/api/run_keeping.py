@@ -19,9 +19,9 @@ class RunKeeper:
     def __init__(self, store: Store, place: str, study: Path, out: Path) -> None:
         is_own = Path(place).resolve() == (out / OWN_STORE).resolve()
         self._store, self._study, self._folder = store, str(study), "" if is_own else str(out.resolve())
-        self._overwritten = ""
+        self._out, self._overwritten = out, ""
         with suppress(HistoauditError):  # the folder holds no run yet
-            self._overwritten = finished_key(store, self._folder, read_atlas(out).plan)
+            self._overwritten = finished_key(store, self._folder, read_atlas(out))
         self._unfinished = unfinished_key(store, self._folder, self._study)
         if not store.exists(self._unfinished):  # or else this goes on from an earlier start, which gc must spare
             store.put_json(KeptRun(study=self._study, folder=self._folder, at=now()), self._unfinished)
@@ -35,9 +35,9 @@ class RunKeeper:
         ]
         return self._store.find_intact(max(runs)[1], Steps) if runs else None
 
-    def finish(self, plan: str, result: Schema, steps: Steps) -> None:
-        """The run whose results it has overwritten is forgotten."""
-        store, key = self._store, finished_key(self._store, self._folder, plan)
+    def finish(self, result: Schema, steps: Steps) -> None:
+        """Once its results are in the folder. The run whose results it has overwritten is forgotten."""
+        store, key = self._store, finished_key(self._store, self._folder, read_atlas(self._out))
         made = {"result": store.put_json(result), "steps": store.put_json(steps)}
         store.put_json(KeptRun(study=self._study, folder=self._folder, at=now(), **made), key)
         for each in {self._overwritten, self._unfinished} - {"", key}:

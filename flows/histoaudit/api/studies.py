@@ -84,7 +84,7 @@ def run_study(
             attempt = partial(_attempt, store, study, settings, folder, share, monitor or Monitor(), journal, server)
             record, result = repairing(attempt, partial(journal.check_all, store))
             changes = changes_since(store, earlier, journal)
-            keeper.finish(record.plan, record, journal.last_attempt())
+            keeper.finish(record, journal.last_attempt())
     return Run(result, folder / "report.html", journal.calls["computed"], journal.calls["reused"], changes)
 
 

@@ -25,11 +25,13 @@ def serve(
     """Run one gRPC service until it is stopped. 'all' runs the gateway with everything that it needs."""
     from histoaudit.core.addresses import is_socket
     from histoaudit.core.logs import log_as_json
+    from histoaudit.core.scratch import remove_abandoned_folders
     from histoaudit.core.server import stop_signal
     from histoaudit.core.settings import load_settings
 
     settings, stop = load_settings().with_lasting_store(), stop_signal()
     log_as_json()
+    remove_abandoned_folders()  # a container keeps its /tmp over a restart, and no gc comes there
     with _started(service, listen, settings, stop) as address:
         print(f"Serving {service} on {address} with the store {settings.store}", flush=True)
         if service in ("all", "gateway") and not (settings.tls_dir or is_socket(listen)):

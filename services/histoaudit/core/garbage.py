@@ -23,6 +23,7 @@ from histoaudit.core.stages import CHECKPOINTS, Manifest
 from histoaudit.core.store import CAN_BE_REMADE, DAMAGED, KEY_IN_TENANT, MANIFESTS, OBJECTS, Damage, Store, check_format
 
 MODELS, OPERATIONS = "models", "operations"
+CLOCK_STEP_S = 1  # of S3's times
 HALF_WRITTEN, RECORDS = "half-written files", "small records"
 
 
@@ -51,12 +52,13 @@ def unfinished_work(store: Store) -> dict[str, float]:
 
 
 def collect(store: Store, min_age_s: float, dry_run: bool = False) -> Collected:
-    return _Collection(store, min_age_s, dry_run).run()
+    return _Collection(store, time.time() - min_age_s, dry_run).run()
 
 
 def erase_shared(store: Store, operation: StoredOperation) -> Collected:
     """What derives from several slides and only this operation needs, however new. Slides keep what is their own."""
-    return _Collection(store, 0, dry_run=False, erasing=operation.name).run()
+    ended_at = store.written_at(operation.key("ending")) or 0  # by the store's clock, which may be ahead of ours
+    return _Collection(store, max(time.time(), ended_at + CLOCK_STEP_S), dry_run=False, erasing=operation.name).run()
 
 
 class _Marks:
@@ -77,10 +79,10 @@ def _mark(key: str) -> int:
 
 
 class _Collection:
-    def __init__(self, store: Store, min_age_s: float, dry_run: bool, erasing: str = "") -> None:
+    def __init__(self, store: Store, new_from: float, dry_run: bool, erasing: str = "") -> None:
         self._store, self._dry_run, self._erasing = store, dry_run, erasing
         self._found = Collected(unfinished=unfinished_work(store))
-        self._new_from = min([time.time() - min_age_s, *self._found.unfinished.values()])
+        self._new_from = min([new_from, *self._found.unfinished.values()])
         self._needed, self._too_new = _Marks(), _Marks()
         self._tiled_slides, self._uploaded_slides, self._operations = _Marks(), _Marks(), _Marks()
         self._key = re.compile(f"{store.tenant}/{KEY_IN_TENANT.pattern}")
@@ -174,8 +176,8 @@ class _Collection:
         """Whatever this version does not know is not."""
         if place is None:
             return bool(PARTIAL_NAME.fullmatch(blob.key.rpartition("/")[2]))
-        if operation := _operation_of(blob.key):
-            return operation not in self._operations
+        if operation := _operation_of(blob.key):  # an erasure has no least age to spare one that is being recorded
+            return not self._erasing and operation not in self._operations
         if _is_of_upload(blob, place):
             return place["slide"] not in self._uploaded_slides
         if (folder := place["folder"]) == "digests":

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from histoaudit.core.atlas import Atlas
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store, digest_of
 
@@ -22,8 +23,9 @@ class KeptRun(Schema):
     steps: str = ""
 
 
-def finished_key(store: Store, folder: str, plan: str) -> str:
-    return store.key(RUNS, digest_of([folder, plan]), "json")
+def finished_key(store: Store, folder: str, atlas: Atlas) -> str:
+    """Not by its plan, which stays the same when a slide's file or the code changes."""
+    return store.key(RUNS, digest_of([folder, atlas.model_dump(mode="json")]), "json")
 
 
 def unfinished_key(store: Store, folder: str, study: str) -> str:

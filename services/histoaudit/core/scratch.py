@@ -62,6 +62,11 @@ def temporary_folder(parent: str | None = None) -> Iterator[Path]:
         shutil.rmtree(outer, ignore_errors=True)
 
 
+def remove_abandoned_folders() -> None:
+    for path in abandoned_folders():
+        shutil.rmtree(path, ignore_errors=True)
+
+
 def abandoned_folders() -> Iterator[Path]:
     """This user's, whose process is gone."""
     for path in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/{LOCK_FILE}"):

@@ -20,6 +20,7 @@ def delete_operation(operation: StoredOperation, flow_runs: FlowRuns) -> int:
     store, started = operation.store, operation.started()
     if started and started.method == "StartStudy":
         _require_no_overlap(operation)
+        store.delete(operation.key("candidates"))  # or a model could be registered while its weights go
         erase_shared(store, operation)
     if run := operation.flow_run():
         flow_runs.delete(run)
