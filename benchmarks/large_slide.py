@@ -1,6 +1,6 @@
 """Tiles 100,000 x 80,000 px slides with more and more tissue, under an outline of 100,000 vertices.
 
-Fails if a run takes 1.5 GB, also on 16 threads, loses a tile, or spends more on the glass than on 1,024 tiles of tissue.
+Fails if a run takes 1.5 GB, also on 16 threads, loses a tile, or spends more on glass than on 1,024 tiles of tissue.
 """
 
 import os

@@ -1,7 +1,10 @@
+import errno
 import hashlib
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -144,3 +147,13 @@ def test_a_store_that_is_down_may_be_retried(s3_settings):
 
     with pytest.raises(UnavailableError):
         store.put(b"x", "bin")
+
+
+def test_a_disk_without_hard_links_keeps_the_first_file_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "hardlink_to", mock.Mock(side_effect=PermissionError(errno.EPERM, "no links")))
+
+    for content in (b"first", b"second"):
+        with atomic_write(tmp_path / "file", keep_existing=True) as file:
+            file.write(content)
+
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]

@@ -9,7 +9,7 @@ import re
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
@@ -19,6 +19,7 @@ MAX_WEIGHTS_BYTES = 2 << 30
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 PARTIAL_NAME = re.compile(r"\.[0-9a-f]{32}\.partial")
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP)  # as on the exFAT of most external drives
 GOES_ON = "Nothing that was finished is lost: the same command then goes on."
 
 
@@ -35,14 +36,25 @@ def atomic_write(
                 file.flush()
                 os.fsync(file.fileno())
             if keep_existing:
-                with suppress(FileExistsError):
-                    path.hardlink_to(partial)
+                _name_unless_taken(partial, path)
             else:
                 partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise (explain(error) if explain else write_failed(path, error)) from error
+
+
+def _name_unless_taken(partial: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(partial)
+    except FileExistsError:
+        pass
+    except OSError as error:
+        if error.errno not in NO_HARD_LINKS:
+            raise
+        if not path.exists():  # two writers could now both win, but each leaves a whole file
+            partial.replace(path)
 
 
 def write_failed(place: object, error: OSError, remedy: str = "Free some space on its disk") -> StoreError:
