@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -29,9 +30,11 @@ from histoaudit.core.seals import BLANK_SEAL
 from histoaudit.core.stages import Product, Stage
 from histoaudit.core.store import Store, digest_of, encode_json
 from histoaudit.core.uploads import PART_BYTES, read_upload
+from histoaudit.flows.journal import Journal
 from histoaudit.gateway.deletion import delete_operation
 from histoaudit.gateway.receiving import receive
 from histoaudit.v1.gateway_pb2 import UploadFileRequest
+from histoaudit.worker import audits
 from tests.support.damage import overwrite
 from tests.support.models import register
 from tests.support.servers import services
@@ -308,3 +311,28 @@ def test_a_study_is_not_deleted_while_one_that_overlapped_it_goes_on(store):
         delete_operation(study, None)
 
     assert study.ending()
+
+
+def test_a_gateway_study_that_failed_keeps_what_it_finished(store, monkeypatch):
+    failing, journal = operation(store, "failing", is_done=False), Journal()
+
+    def train_and_fail(plan_key):
+        journal.note("Training folds", None, work(store, "a fold"), 1)
+        raise InputError("The next fold diverged.", "diverged")
+
+    patches = {
+        "read_study_file": lambda path: SimpleNamespace(models=[]),
+        "load_study": lambda path: None,
+        "stage_study": lambda *_, share: (store.put_json(steps_of()), []),
+        "Journal": lambda: journal,
+        "audit_plan": train_and_fail,
+    }
+    for name, stand_in in patches.items():
+        monkeypatch.setattr(audits, name, stand_in)
+    with pytest.raises(InputError):
+        audits.run_study(mock.Mock(store=store, operation=failing), mock.MagicMock(), mock.Mock())
+    failing.end(Ending(state="FAILED", result={}))
+
+    sweep(store)
+
+    assert contents(store) == {b"a fold"}

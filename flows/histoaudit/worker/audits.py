@@ -10,7 +10,7 @@ from histoaudit.api.registry import record_of
 from histoaudit.api.scores import audit_scores
 from histoaudit.api.studies import stage_study
 from histoaudit.core.atlas import ATLAS_FILE, Atlas
-from histoaudit.core.errors import InputError
+from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.gateway_messages import audit_message
 from histoaudit.core.model_card import FORMS_THAT_ARE_CODE
 from histoaudit.core.operations import Candidates, now
@@ -51,16 +51,23 @@ def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> 
     _require_only_data(read_study_file(path), path)
     study, journal = load_study(path), Journal()
 
+    def kept(result: str) -> KeptRun:
+        return KeptRun(study="", folder="", at=now(), result=result, steps=store.put_json(journal.last_attempt()))
+
     def attempt() -> FinishedRun:
         journal.begin_attempt()
         plan_key, _ = stage_study(store, study, job.settings, share=True)
-        with workspace.session(store, under_audit=True, journal=journal):
-            files = store.get_json(result := audit_plan(plan_key), RunRecord).files
+        try:
+            with workspace.session(store, under_audit=True, journal=journal):
+                files = store.get_json(result := audit_plan(plan_key), RunRecord).files
+        except BaseException:
+            with suppress(HistoauditError):  # so that gc spares what it finished; never over a success's record
+                store.create_json(kept(plan_key), job.operation.key(RUNS))
+            raise
         for name, key in files.items():
             if name != ATLAS_FILE:
                 job.keep(name, store.get(key))
-        kept = KeptRun(study="", folder="", at=now(), result=result, steps=store.put_json(journal.last_attempt()))
-        store.put_json(kept, job.operation.key(RUNS))
+        store.put_json(kept(result), job.operation.key(RUNS))
         return FinishedRun(store, store.get_json(files[ATLAS_FILE], Atlas))
 
     run = repairing(attempt, lambda: journal.check_all(store))

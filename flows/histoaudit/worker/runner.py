@@ -119,11 +119,12 @@ class Runner(Servicer):
     def _begin(self, run: FlowRun) -> None:
         operation = self._operation_of(run)
         if operation and run.study:  # Prefect's "Retry" runs it again, as the archive now has it
-            operation.store.delete(operation.key("ending"))
+            for record in ("candidates", "ending"):
+                operation.store.delete(operation.key(record))
         if not (operation and (started := operation.started())):
             self._flow_runs.propose(run.id, "CANCELLED", force=True)
             return
-        if ending := operation.ending():  # cancelled, or its worker died before it told Prefect
+        if ending := operation.ending():  # it was cancelled while it waited
             self._flow_runs.propose(run.id, STATE_OF_ENDING[ending.state], force=True)
             return
         if run.id in self._jobs:  # another worker gave this one up for lost
@@ -173,7 +174,10 @@ class Runner(Servicer):
             raise
         for run, operation in (others[each] for each in self._silences.lost_among(signs)):
             log_event("worker_lost", logging.WARNING, operation=operation.id, attempts=run.attempts)
-            again = "SCHEDULED" if run.attempts < MAX_ATTEMPTS or operation.ending() else "CRASHED"
+            if ending := operation.ending():  # it died before it told Prefect
+                self._flow_runs.propose(run.id, STATE_OF_ENDING[ending.state], force=True)
+                continue
+            again = "SCHEDULED" if run.attempts < MAX_ATTEMPTS else "CRASHED"
             self._release(run, operation, "CANCELLED" if run.state == "CANCELLING" else again)
 
     def _stop_if_unwanted(self, run: FlowRun) -> None:
