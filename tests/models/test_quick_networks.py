@@ -114,22 +114,48 @@ class ByLayout(Small):
         return super().forward(inputs) + self.layers[0](inputs).is_contiguous()
 
 
+class SureByLayout(ByLayout):
+    def forward(self, inputs):
+        return super().forward(inputs) - 20
+
+
+class FlatOnTheProbe(ByLayout):
+    def forward(self, inputs):
+        return super().forward(inputs) * is_glass(inputs)[:, None]
+
+
+class ViewingGlass(Viewing):
+    def forward(self, inputs):
+        return (Viewing if is_glass(inputs).any() else Small).forward(self, inputs)
+
+
+def is_glass(inputs):
+    return inputs.mean((1, 2, 3)) > 0.9
+
+
+def given_scorer(network, name="", output="logit"):
+    source = NetworkSource(form="torchvision" if name else "factory", name=name)
+    card = GivenCard(source=source, size_px=40, mpp=1, normalised=False, mean=(0, 0, 0), std=(1, 1, 1), output=output)
+    return GivenScorer(Network(network.eval()), card, CPU)
+
+
 @pytest.mark.parametrize(
     ("build", "name", "is_quickened"),
     [
         (Small, "", True),
         (Viewing, "", False),
         (ByLayout, "", False),
+        (SureByLayout, "", False),
+        (FlatOnTheProbe, "", False),
+        (ViewingGlass, "", True),
         (lambda: torchvision.models.shufflenet_v2_x1_0(num_classes=1), "shufflenet_v2_x1_0", True),
     ],
 )
 @torch.inference_mode()
 def test_a_given_model_is_quickened_only_if_its_scores_stay(build, name, is_quickened):
     torch.manual_seed(0)
-    network, tiles = build().eval(), probe_tiles(40)[::-1].copy()
-    source = NetworkSource(form="torchvision" if name else "factory", name=name)
-    card = GivenCard(source=source, size_px=40, mpp=1, normalised=False, mean=(0, 0, 0), std=(1, 1, 1), output="logit")
-    plain = GivenScorer(Network(network), card, CPU)
+    plain, tiles = given_scorer(build(), name), probe_tiles(40)[::-1].copy()
+    tiles[0] = 255
     before = plain.score(tiles)
 
     quick = plain.quickened(plain.probe())
@@ -138,6 +164,18 @@ def test_a_given_model_is_quickened_only_if_its_scores_stay(build, name, is_quic
     assert quick.is_thread_safe == bool(name)
     torch.testing.assert_close(quick.score(tiles), before)
     assert torch.equal(plain.score(tiles), before)
+
+
+def test_a_model_that_gives_probabilities_is_never_run_in_half_precision(monkeypatch):
+    monkeypatch.setattr("histoaudit.models.passes.is_accelerator", lambda _: True)
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1), nn.Sigmoid())
+    network[2].load_state_dict({"weight": torch.full((1, 3), 20 / 3), "bias": torch.tensor([-10.0])})
+    levels = np.array([100, 240, *range(100, 150)], np.uint8)  # the one sure tile is outside the checked sample
+    tiles = [encode(np.full((40, 40, 3), level), "png") for level in levels]
+
+    scores = Ensemble([given_scorer(network, output="probability")], 40).score(tiles)
+
+    np.testing.assert_allclose(scores, levels / 255 * 20 - 10, atol=0.01)
 
 
 @settings(max_examples=12)

@@ -27,7 +27,7 @@ class Ensemble:
         self.scorers, self._size_px = scorers, size_px
         device = scorers[0].device if scorers else torch.device("cpu")
         is_thread_safe = bool(scorers) and all(each.is_thread_safe for each in scorers)
-        self._runner = Runner(self._score, device, size_px, is_thread_safe, gives_logits=True)
+        self._runner = Runner(self._score, device, size_px, is_thread_safe, all(each.gives_logits for each in scorers))
 
     def score(self, tiles: EncodedImages, on_progress: OnProgress = ignore_progress) -> Floats:
         return self._runner.results(unedited(tiles), len(tiles), on_progress)[:, 0]

@@ -22,7 +22,7 @@ def image_name(pixels: RGB) -> str:
 
 class ClosedScorer:
     device = torch.device("cpu")
-    is_thread_safe = False
+    is_thread_safe = gives_logits = False
 
     def __init__(self, logits: Mapping[str, float]) -> None:
         self._logits = logits

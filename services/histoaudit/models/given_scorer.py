@@ -1,6 +1,7 @@
 """Scores tiles with a model from elsewhere, as its card says: one log-odds for each."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class GivenScorer:
     def __init__(self, network: Network, card: GivenCard, device: torch.device, quick: Run | None = None) -> None:
         self.network, self.card, self.device, self._quick = network, card, device, quick
         self.is_thread_safe = isinstance(quick, FrozenNetwork)  # a user's code may keep state between its layers
+        self.gives_logits = card.output != "probability"
         self._mean, self._std = (torch.tensor(each, device=device).view(3, 1, 1) for each in (card.mean, card.std))
 
     def score(self, pixels: RGB | Tensor) -> Tensor:
@@ -36,9 +38,14 @@ class GivenScorer:
         return (as_pixels(pixels, self.device).contiguous().div_(255) - self._mean).div_(self._std)
 
     def logits(self, inputs: Tensor) -> Tensor:
+        if self._quick and not inputs.requires_grad:
+            with suppress(InputError):  # it may fail in a branch that the probe did not take
+                return self._logits_by(self._quick, inputs)
+        return self._logits_by(self.network.run, inputs)
+
+    def _logits_by(self, run: Run, inputs: Tensor) -> Tensor:
         size = self.network.batch_size or self.card.source.batch_size or len(inputs)
         padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
-        run = self.network.run if inputs.requires_grad else self._quick or self.network.run
         with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; check 'size_px' and 'batch_size'"):
             outputs = [self._table(run(part), size) for part in padded.split(size)]
         return self._log_odds(torch.cat(outputs)[: len(inputs)]).float()
@@ -61,9 +68,11 @@ class GivenScorer:
         with suppress(InputError):
             with as_users_fault("could not be copied"):
                 quick = quicker_form(self.network, self.card.source, self.device)
-            scorer = GivenScorer(self.network, self.card, self.device, quick)
-            if quick and agree(scorer.probe(), probed, QUICK_TOLERANCE):
-                return scorer
+            # Saturated or constant scores would hide what the copy changes in a user's own code.
+            if quick and (isinstance(quick, FrozenNetwork) or len(set(probed)) > 1):
+                found = GivenScorer(replace(self.network, run=quick), self.card, self.device).probe()
+                if np.allclose(found, probed, QUICK_TOLERANCE, QUICK_TOLERANCE):
+                    return GivenScorer(self.network, self.card, self.device, quick)
         return self
 
     def _table(self, output: Any, tiles: int) -> Tensor:
@@ -99,10 +108,10 @@ def log_odds(probabilities: Tensor) -> Tensor:
     return probabilities.double().clamp(SMALLEST_PROBABILITY, 1 - SMALLEST_GAP_TO_ONE).logit()
 
 
-def agree(first: Any, second: Any, tolerance: float = PROBE_TOLERANCE) -> bool:
+def agree(first: Any, second: Any) -> bool:
     """Near 0 and 1 a probability's last digit is a wide step in log-odds, so close probabilities agree too."""
     one, other = (torch.tensor(each, dtype=torch.float64) for each in (first, second))
-    close = torch.isclose(one, other, tolerance, tolerance)
+    close = torch.isclose(one, other, PROBE_TOLERANCE, PROBE_TOLERANCE)
     return bool((close | ((one.sigmoid() - other.sigmoid()).abs() < 1e-6)).all())
 
 

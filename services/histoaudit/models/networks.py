@@ -88,6 +88,7 @@ def standardised(pixels: Tensor) -> Tensor:
 class TileScorer(Protocol):
     device: torch.device
     is_thread_safe: bool
+    gives_logits: bool  # rather than probabilities, which half precision rounds to 1 from a logit of 8.3
 
     def score(self, pixels: RGB | Tensor) -> Tensor:
         """One logit for each tile."""
@@ -96,7 +97,7 @@ class TileScorer(Protocol):
 class Scorer:
     """A frozen copy of a network, or of its weights. Gives one logit per tile."""
 
-    is_thread_safe = True
+    is_thread_safe = gives_logits = True
 
     def __init__(self, network: nn.Module | Weights, device: torch.device) -> None:
         self.network = FrozenNetwork(network.state_dict() if isinstance(network, nn.Module) else network, device)
