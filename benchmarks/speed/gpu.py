@@ -26,10 +26,10 @@ from histoaudit.attribution.explaining import explaining_pass
 from histoaudit.attribution.guided_gradcam import GuidedGradCam, to_bytes, to_saliency
 from histoaudit.inference.copies import Runner, as_stored
 from histoaudit.models.device import on_device
-from histoaudit.models.feeding import decoded_on_device, decoded_on_host, prefetched
+from histoaudit.models.feeding import decoded_on_host, prefetched
 from histoaudit.models.networks import IMAGENET_MEAN, IMAGENET_STD, Scorer, new_network
 from histoaudit.models.passes import batch_size, in_batches
-from histoaudit.training.steps import Learner
+from histoaudit.training.steps import Learner, quickest_load
 
 TISSUE = Path(__file__).parents[3] / "shared" / "data" / "breast" / "images"
 TARGET, LEARNING_RATE, TRAINING_BATCH = 2, 1e-3, 64
@@ -140,7 +140,7 @@ class Contest:
             return network(self._first_inputs).view(-1, 2).mean(0).cpu().numpy()
 
         def ours() -> np.ndarray:
-            load = decoded_on_device(tiles, device) or decoded_on_host(tiles, decode, device)
+            load = quickest_load(tiles, decode, device)
             for rows, pixels in zip(batches, prefetched(load, batches, device, self._threads), strict=True):
                 learner.step(pixels, tiles.labels[list(rows)], rng.random((len(rows), 2)) < 0.5)
             return logits_by_class(self._ours)

@@ -19,7 +19,7 @@ from histoaudit.models.device import on_device
 from histoaudit.models.feeding import decoded_on_device, decoded_on_host, prefetched
 from histoaudit.models.networks import Scorer, as_input, new_network
 from histoaudit.models.passes import in_batches
-from histoaudit.training.steps import Learner
+from histoaudit.training.steps import Learner, quickest_load
 
 CPU, SIZE_PX, COUNT = torch.device("cpu"), 32, 40
 TILES = [encode(each) for each in pictures(None, COUNT, SIZE_PX)]
@@ -166,6 +166,16 @@ def test_prefetched_batches_are_the_tiles_in_order(device):
 
     assert torch.equal(fetched(decoded_on_host(TILES, decode, device)), PIXELS)
     assert (fetched(decoded_on_device(TILES, device)).float() - PIXELS).abs().mean((1, 2, 3)).max() < 4
+
+
+@pytest.mark.parametrize(("error_levels", "is_taken"), [(1, True), (9, False), (None, False)])
+def test_training_takes_the_devices_decoder_only_if_it_works(device, error_levels, is_taken, monkeypatch):
+    def on_the_device(rows):
+        return fails(rows, device) if error_levels is None else PIXELS[list(rows)].to(device) - error_levels
+
+    monkeypatch.setattr("histoaudit.training.steps.decoded_on_device", lambda *_: on_the_device)
+
+    assert (quickest_load(TILES, decode, device) is on_the_device) == is_taken
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

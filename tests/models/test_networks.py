@@ -221,6 +221,14 @@ def test_every_layer_of_every_network_is_trained(architecture):
     )
 
 
+def test_a_statistic_that_is_not_a_number_stops_the_training():
+    tiles, backbone = growth_patterns([0]), new_network("shufflenet_v2", None, torch.Generator()).state_dict()
+    backbone["conv1.1.running_mean"][0] = torch.nan
+
+    with pytest.raises(InputError, match="diverged"):
+        fit("shufflenet_v2", backbone, tiles, tiles, Schedule(1, 16, 1e-4, 200), 0, CPU)
+
+
 def test_a_region_in_one_pass_scores_as_the_picture_that_its_tiles_came_from():
     picture = phantom_pixels()[32:96, 32:128].copy()
     picture[32:, :32] = 255

@@ -18,10 +18,10 @@ from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.core.recipes import Selection
 from histoaudit.imaging.codec import decode
 from histoaudit.models import passes
-from histoaudit.models.feeding import EncodedImages, decoded_on_device, decoded_on_host, prefetched
+from histoaudit.models.feeding import EncodedImages, decoded_on_host, prefetched
 from histoaudit.models.networks import Scorer, Weights, new_network
 from histoaudit.training.state import Checkpoints, Fitted, TrainingState
-from histoaudit.training.steps import Learner
+from histoaudit.training.steps import Learner, quickest_load
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ def fit(
     state = TrainingState(network, learner.optimiser, checkpoints)
     batches, flips = drawn_steps(training.labels, schedule, seed)
     steps_per_epoch = len(batches) // schedule.epochs
-    on_gpu = decoded_on_device(training.images, device) if device.type == "cuda" else None
-    load = on_gpu or decoded_on_host(training.images, decode, device)
+    load = quickest_load(training.images, decode, device)
     with closing(prefetched(load, (rows.tolist() for rows in batches[state.rounds_done :]), device, threads)) as pixels:
         for done, tiles in zip(state.rounds(len(batches), on_progress), pixels, strict=True):
             learner.step(tiles, training.labels[batches[done]], flips[done])
@@ -98,7 +97,8 @@ def _validate(
     scoring = passes.Pass("fp32", load, lambda pixels, _: scorer.score(pixels), device, size, is_thread_safe=True)
     logits = torch.cat(list(scoring.over(range(len(tiles.labels)))))
     loss = binary_cross_entropy_with_logits(logits, logits.new_tensor(tiles.labels)).item()
-    if not math.isfinite(loss):
+    # The weights too, since oneDNN's ReLU makes 0 of a NaN.
+    if not math.isfinite(loss) or not all(each.isfinite().all() for each in network.state_dict().values()):
         raise InputError("Training diverged. Lower training.learning_rate.", "diverged")
     area = _slide_auroc(logits.cpu().numpy(), tiles) if select == "slide_auroc" else None
     return Validation(step=step, loss=loss, slide_auroc=area)

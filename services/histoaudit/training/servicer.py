@@ -24,7 +24,7 @@ from histoaudit.training.state import Checkpoints
 from histoaudit.v1 import training_pb2 as pb
 from histoaudit.v1 import training_pb2_grpc as rpc
 
-TRAINING = Stage("training", version=1)
+TRAINING = Stage("training", version=2)
 
 
 class TrainingServicer(HeadServicer, rpc.TrainingServiceServicer):

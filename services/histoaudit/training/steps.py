@@ -1,12 +1,20 @@
 """One step of training a network. It needs only torch and numpy, so that it can be timed on a bare GPU host."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from histoaudit.imaging.arrays import RGB
+from histoaudit.models.feeding import EncodedImages, Load, decoded_on_device, decoded_on_host
 from histoaudit.models.networks import as_input
+from histoaudit.models.passes import Pass, first_that_agrees
+
+MAX_DECODER_LEVELS = 4  # the mean difference within a tile; decoders enlarge JPEG's colour planes differently
+CHECKED_AT_A_TIME = 16
 
 
 class Learner:
@@ -25,6 +33,21 @@ class Learner:
             logits = self.network(inputs)[:, 0]
         binary_cross_entropy_with_logits(logits.float(), _beside(tiles, labels).float()).backward()
         self.optimiser.step()
+
+
+def quickest_load(images: EncodedImages, decode: Callable[[bytes], RGB], device: torch.device) -> Load:
+    """By the GPU's decoder, if it has one that gives nearly the CPU's pixels."""
+
+    def by(name: str, load: Load) -> Pass[Tensor]:
+        return Pass(name, load, lambda tiles, _: tiles.cpu(), device, CHECKED_AT_A_TIME)
+
+    def agree(quick: list[Tensor], exact: list[Tensor]) -> bool:
+        gaps = ((found.float() - expected).abs().mean((1, 2, 3)) for found, expected in zip(quick, exact, strict=True))
+        return all(each.max() < MAX_DECODER_LEVELS for each in gaps)
+
+    quick = [by("decoded on the device", load)] if (load := decoded_on_device(images, device)) else []
+    exact = by("decoded on the CPU", decoded_on_host(images, decode, device))
+    return first_that_agrees(quick, exact, len(images), agree).load
 
 
 def flipped(tiles: Tensor, flips: NDArray[np.bool_]) -> Tensor:
