@@ -69,6 +69,15 @@ def test_skipping_glass_changes_no_tile_that_starts_between_the_pixels_of_its_le
     assert any(image for *_, image in tiles)
 
 
+def test_a_level_that_was_cropped_to_whole_pixels_is_read_from_the_nearest_one(tmp_path):
+    """As scanners write it. Its downsample is then a little over 8, and each tile starts just short of a pixel."""
+    pixels = np.random.default_rng(0).integers(0, 256, (259, 259, 3), np.uint8)
+    coarse = reduced(pixels[:256, :256], 8)
+
+    with open_slide(write_aperio(tmp_path / "a.svs", [pixels, coarse], compression=None)) as slide:
+        np.testing.assert_array_equal(slide.read_unblended(64, 192, 1, 8, 8), coarse[24:32, 8:16])
+
+
 @pytest.mark.parametrize("lost", ["everything", "one tile's tissue"])
 def test_a_coarse_level_that_lacks_tissue_is_not_believed(lost, tmp_path):
     pixels = np.full((SIDE_PX, SIDE_PX, 3), 243, np.uint8)

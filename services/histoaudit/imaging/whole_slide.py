@@ -80,7 +80,7 @@ class WholeSlide(Slide):
                 stored = self._stored_levels.get(level)
             # Between pixels OpenSlide interpolates, so only it can give the same result.
             if stored and stored.equals_openslide and (may_shift or (x.is_integer() and y.is_integer())):
-                return stored.read(int(x), int(y), *size_px)
+                return stored.read(round(x), round(y), *size_px)
             if stored:
                 stored.check(int(x), int(y), size_px[0] + 1, size_px[1] + 1)
             return on_white(self._handle.read_region((x_level0, y_level0), level, size_px))

@@ -34,7 +34,7 @@ from histoaudit.tiling.survey import SlideSurvey, fingerprint
 from histoaudit.v1 import tiling_pb2 as pb
 from histoaudit.v1 import tiling_pb2_grpc as rpc
 
-TILING = Stage("tiling", version=4)
+TILING = Stage("tiling", version=5)
 STAIN_REFERENCE = Stage("stain_reference", version=2)
 TILE_PACK_SCHEMA = PACK_SCHEMA.append(pa.field("variant", pa.string()))
 PROGRESS_EVERY_TILES = 64
