@@ -252,7 +252,7 @@ def main(arguments: list[str] | None = None) -> None:
                 works = sides()
                 turns = [[timed(work) for work in works] for _ in range(1 + options.turns)][1:]
                 ours, theirs = (options.tiles / statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-                target = f"{TARGET}{', **missed**' * (ours < TARGET * theirs)}"
+                target = f"{TARGET}, **missed**" if ours < TARGET * theirs else str(TARGET)
                 cells = (stage, network, contest.way, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", target)
                 print(f"| {' | '.join(cells)} | {agree(*(output for _, output in turns[-1]))} |", flush=True)
 

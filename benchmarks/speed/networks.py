@@ -142,7 +142,7 @@ def _same_maps(ours, theirs) -> str:
     errors, sizes = (np.linalg.norm(each.reshape(len(each), -1), axis=1) for each in (ours - theirs, theirs))
     typical, whole = np.median(errors / sizes), np.linalg.norm(errors) / np.linalg.norm(sizes)
     assert typical < MAX_RELATIVE_L2, errors / sizes
-    return f"Relative L2 {whole:.0e}{', **missed**' * bool(whole >= MAX_RELATIVE_L2)} (median tile {typical:.0e})"
+    return f"Relative L2 {whole:.0e}{', **missed**' if whole >= MAX_RELATIVE_L2 else ''} (median tile {typical:.0e})"
 
 
 def _same_slide(*outputs) -> str:
@@ -212,7 +212,7 @@ def _of_slide(network: Network, weights, environment, path, small_path) -> tuple
         return _same_slide(ours, peers_scores)
 
     options = {"target": network.target_of_slide, "turns": network.slide_turns}
-    case = network.title + ", one turn" * (network.slide_turns == 1)
+    case = f"{network.title}, one turn" if network.slide_turns == 1 else network.title
     command = whole_process(
         lambda out: [*HISTOAUDIT, "predict", path, "--model", network.name, "--out", out],
         _in_folder,

@@ -88,7 +88,7 @@ def _same_tiles(ours: Tiles, theirs: Tiles, factor, every_nth_row) -> str:
 
 
 def _against_peer(case, paths, reader="pyvips", every_nth_row=1, factor=1, **options) -> Row:
-    name = f"{reader} and torchstain" + f", scaled from 1 row in {every_nth_row}" * (every_nth_row > 1)
+    name = f"{reader} and torchstain" + (f", scaled from 1 row in {every_nth_row}" if every_nth_row > 1 else "")
 
     def agree(ours, theirs):
         return _same_tiles(ours, theirs, factor, every_nth_row)
