@@ -26,6 +26,7 @@ def hovernet_on_a_sample() -> Callable[[], object]:
 
     pixels = np.array(Image.open(min((BREAST / "images").iterdir())))[:HOVERNET_SAMPLE_PX, :HOVERNET_SAMPLE_PX]
     segmenter = NeuralSegmenter(HoverNet("fast", len(PANNUKE_TYPES)), 0.25, PANNUKE_TYPES, "cpu", len(CORES))
+    segmenter.segment(pixels[:80, :80], 0.5)  # so that its first call's costs are not scaled up
     return lambda: len(segmenter.segment(pixels, 0.5))
 
 
