@@ -47,7 +47,7 @@ def bag_sizes(predictor: Predictor, tiles: int) -> np.ndarray:
 
 
 def no_tiles(predictor: Predictor, annotation: Path | None) -> SlideError:
-    where = f" inside outlines of {predictor.within}" * bool(annotation)
+    where = f" inside outlines of {predictor.within}" if annotation else ""
     return SlideError(f"has no usable tile{where}. Check that it shows H&E tissue there.", "no_tiles")
 
 
@@ -61,7 +61,9 @@ def pooled(predictor: Predictor, corners: np.ndarray, scores: np.ndarray) -> tup
 
 
 def beyond_scope(predictor: Predictor, annotation: Path | None) -> str:
-    return "This score is of all tissue, which the audit does not cover." * bool(predictor.within and not annotation)
+    if predictor.within and not annotation:
+        return "This score is of all tissue, which the audit does not cover."
+    return ""
 
 
 def regional_files(scored: ScoredSlide) -> dict[str, Iterable[bytes]]:

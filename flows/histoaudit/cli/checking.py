@@ -39,7 +39,8 @@ def check(
     if out:
         print(f"Page: {out / PAGE_FILE}")
     if not result.problems:
-        print("No problems were found." + " With --out DIR, a page shows the outlines over thumbnails." * (not out))
+        hint = "" if out else " With --out DIR, a page shows the outlines over thumbnails."
+        print(f"No problems were found.{hint}")
         return
     print(f"\nProblems: {len(result.problems)}", *(each.message for each in result.problems), sep="\n", file=sys.stderr)
     raise typer.Exit(EXIT_BAD_INPUT)

@@ -130,7 +130,7 @@ def predict(
         )
     for each in done[:MAX_SLIDES_SHOWN]:
         found = each.prediction
-        call = f"{found.call} (probability {found.probability:.2f}); " * bool(found.call)
+        call = f"{found.call} (probability {found.probability:.2f}); " if found.call else ""
         print(f"{each.slide}: {call}{found.positive_share:.0%} of {found.tiles} tiles are called positive.")
     found = done[0].prediction
     print(f"\nThe model is {found.verdict.replace('_', ' ')}. {found.reason}\nScope: {found.scope}")

@@ -23,7 +23,7 @@ def list_() -> None:
         found = {each.name: each.metadata for each in gateway.operations()}
     for name, each in found.items():
         state = words_of(OperationState.Name(each.state), "OPERATION_STATE_")
-        step = f" ({each.step}, {each.step_share:.0%})" * bool(each.step and each.state == OPERATION_STATE_RUNNING)
+        step = f" ({each.step}, {each.step_share:.0%})" if each.step and each.state == OPERATION_STATE_RUNNING else ""
         print(f"{name}  {each.create_time.ToDatetime():%Y-%m-%d %H:%M} UTC  {each.method}  {state}{step}")
     if not found:
         print("There is no operation.")

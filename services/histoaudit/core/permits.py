@@ -54,7 +54,7 @@ class Permit:
         if audit.verdict in ("deceptive", "not_predictive"):
             return audit.verdict
         stopped = ("skill", INTERNAL, "not_run") in [(each.kind, each.subject, each.outcome) for each in audit.checks]
-        return "unaudited" * stopped
+        return "unaudited" if stopped else ""
 
     @property
     def scores(self) -> bool:

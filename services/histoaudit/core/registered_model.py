@@ -30,7 +30,7 @@ class RegisteredModel(Schema):
         seen = f"tiles of {tiles.size_px} px at {tiles.mpp:g} µm per pixel" if tiles else "feature files"
         return (
             f"{audit.positive} against {audit.negative}, on {seen}"
-            + f" inside outlines of {self.predictor.within}" * bool(self.predictor.within)
+            + (f" inside outlines of {self.predictor.within}" if self.predictor.within else "")
             + f". Audited on {audit.patients} {'synthetic ' * self.synthetic}patients; cohorts: {cohorts}; "
             f"attributes: {attributes}."
         )

@@ -27,7 +27,7 @@ class FeatureKind(Schema):
     tile_size: str  # as they state it, such as "256 px at 20x"; empty where they do not
 
     def __str__(self) -> str:
-        size = f" of {self.tile_size}" * bool(self.tile_size)
+        size = f" of {self.tile_size}" if self.tile_size else ""
         return f"{self.width} features a tile{size} by {self.tool} ({self.encoder or 'no encoder named'})"
 
 
