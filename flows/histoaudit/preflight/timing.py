@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 from histoaudit.flows.plan import StagedModel
@@ -26,6 +28,7 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
         import torch
 
         from histoaudit.models.checkpoints import read_model
+        from histoaudit.models.cores import on_each_core
         from histoaudit.models.device import on_device
         from histoaudit.models.given_scorer import probe_tiles
         from histoaudit.models.networks import Scorer, TileScorer, new_network
@@ -45,11 +48,14 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
             return None
         else:
             scorer = read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
+        if scorer.is_thread_safe and device.type == "cpu":  # as in a run, each core takes its own tiles
+            score = torch.inference_mode()(scorer.score)
+            return lambda pixels: list(on_each_core(score, np.array_split(pixels, settings.threads)))
         return lambda pixels: scorer.score(pixels).cpu()
 
     @torch.inference_mode()
     def timed(score: Callable[[RGB], object], side: int, device: "torch.device") -> float:
-        count = max(1, TIMED_PIXELS * (32 if device.type == "cuda" else 1) // side**2)
+        count = max(1, TIMED_PIXELS // side**2) * (32 if device.type == "cuda" else settings.threads)
         batch = probe_tiles(side)[:1].repeat(count, axis=0)
         seconds = []
         for _ in range(3):

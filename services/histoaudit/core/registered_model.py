@@ -31,6 +31,6 @@ class RegisteredModel(Schema):
         return (
             f"{audit.positive} against {audit.negative}, on {seen}"
             + (f" inside outlines of {self.predictor.within}" if self.predictor.within else "")
-            + f". Audited on {audit.patients} {'synthetic ' * self.synthetic}patients; cohorts: {cohorts}; "
+            + f". Audited on {audit.patients} {'synthetic ' if self.synthetic else ''}patients; cohorts: {cohorts}; "
             f"attributes: {attributes}."
         )
