@@ -271,7 +271,7 @@ def test_the_cron_job_collects_each_tenants_garbage(deployed, study):
     deployed.release.kubectl("create", "job", "now", "--from=cronjob/audit-histoaudit-gc")
     pod = deployed.kubelet.admit(eventually(lambda: deployed.release.pods().get("gc"))).start()
     assert pod.finish() == 0, pod.log().read_text()
-    empty, used = re.findall("the store keeps (.*)[.]", pod.log().read_text())
+    empty, used = re.findall("the store .* keeps (.*)[.]", pod.log().read_text())
     assert (empty, used.split()[1]) == ("0 bytes", "MB")
 
 

@@ -1,5 +1,6 @@
 """A command or a worker that is stopped in the middle of a study."""
 
+import functools
 import json
 import os
 import re
@@ -30,7 +31,9 @@ def in_mid_training(study, folder):
             [HISTOAUDIT, "run", study, "--out", folder / "out"],
             os.environ | OFTEN | {"TMPDIR": str(temporary)},
         )
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0)
+        # A suite that runs in the background would hand down its deafness to Ctrl-C.
+        hearing = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0, preexec_fn=hearing)
     try:
         wait_for(lambda: list(folder.glob("out/store/local/checkpoints/[!.]*")), process, log, 600)
         children = psutil.Process(process.pid).children(recursive=True)

@@ -175,7 +175,9 @@ def test_a_run_names_outlines_on_glass_and_lesions_smaller_than_a_tile(tmp_path)
     manifest = Manifest(
         stage="tiling", version=0, inputs={"slide": ""}, parameters={}, objects={"tiles": ""}, summary=facts
     )
-    slides = [TiledSlide(row, "", manifest, grid) for row in study.slides.to_dict("records")]
+    slides = [
+        mock.Mock(TiledSlide, row=row, key="", manifest=manifest, grid=grid) for row in study.slides.to_dict("records")
+    ]
 
     dataset = build_dataset(study, TiledCohort(TileRecipe(), slides, []), "t")
 

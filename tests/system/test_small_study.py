@@ -194,7 +194,7 @@ def test_starting_weights_from_a_file_may_have_seen_the_patients(small_study, sm
     (cohort / "start.safetensors").write_bytes(imagenet_weights("resnet18"))
     study = edit_study(cohort / "study.yaml", models=[{"name": "resnet18", "weights": "start.safetensors"}])
 
-    (audit,) = run_study(study, tmp_path / "out").audits
+    audit = run_study(study, tmp_path / "out").audits[0]
 
     assert UNKNOWN_OVERLAP.detail in audit.not_tested
     assert UNKNOWN_OVERLAP.detail not in small_run.audits[0].not_tested
