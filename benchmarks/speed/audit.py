@@ -44,7 +44,7 @@ def _same_scores(ours: tuple[dict, pd.DataFrame], theirs: list[pd.DataFrame]) ->
     pairs = scores.merge(their_scores, on=["slide", "x", "y"])
     gap = (pairs["score_x"] - pairs["score_y"]).abs().median()
     masked = next(check["challenged_auroc"] for check in audit["checks"] if check["kind"] == "feature")
-    masked_gap = abs(masked - roc_auc_score(edits["label"], edits["masked"]))
+    masked_gap = abs(masked - roc_auc_score(edits["label"], edits["masked"], sample_weight=edits["weight"]))
     assert len(pairs) == len(scores) == len(their_scores)
     assert gap < MAX_MEDIAN_LOGIT_GAP, gap
     assert masked_gap < MAX_AUROC_GAP, masked_gap

@@ -76,6 +76,9 @@ def audit(cohort: str, out: str) -> None:
     tiles = _read_tiles(Path(cohort))
     tiles["score"] = score(tiles["tile"].tolist())
     internal = tiles[tiles["cohort"] == "internal"]
+    # Each patient weighs 1, and a sampled tile stands for the others of its patient and label.
+    alike, own = (internal.groupby(by)["x"].transform("size") for by in (["patient", "label"], "patient"))
+    internal = internal.assign(weight=alike / alike.clip(upper=MASKING_TILES) / own)
     sample = internal.assign(rank=sample_rank(internal, 0)).query("rank < @MASKING_TILES").reset_index(drop=True)
     sample["nuclei"] = [segmenter.segment(raw, MPP).instances > 0 for raw in sample["raw"]]
     sample[ARMS] = [
@@ -96,4 +99,4 @@ def audit(cohort: str, out: str) -> None:
     intervals = [_interval(rows, "score", rng) for _, rows in tiles.groupby("cohort")]
     print(np.mean(overlaps), intervals, [_interval(sample, arm, rng) for arm in ARMS])
     tiles[["slide", "x", "y", "score"]].to_parquet(Path(out, "scores.parquet"))
-    sample[["label", *ARMS]].to_parquet(Path(out, "edits.parquet"))
+    sample[["label", "weight", *ARMS]].to_parquet(Path(out, "edits.parquet"))
