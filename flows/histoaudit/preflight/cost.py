@@ -15,11 +15,11 @@ from histoaudit.study.spec import StudySpec, TaskSpec
 
 # Measured on H&E tissue; the seconds are those of one core.
 BYTES_PER_PIXEL = {"jpeg": 0.4, "png": 2.3}
-TILING_S_PER_MEGAPIXEL, EDITING_S_PER_MEGAPIXEL = 0.04, 0.8
-START_S, SLIDE_S = 20, 0.1
+TILING_S_PER_MEGAPIXEL, EDITING_S_PER_MEGAPIXEL = 0.03, 0.8
+START_S, SLIDE_S = 10, 0.04
 WEIGHTS_BYTES = {"resnet18": 45e6, "resnet34": 85e6, "resnet50": 94e6, "shufflenet_v2": 5e6}
 # In passes of one tile through a network.
-TRAINING_PASSES, SALIENCY_PASSES, OCCLUSION_PASSES, NUISANCE_PASSES = 4.5, 2 * 2.5, 50, 3
+TRAINING_PASSES, SALIENCY_PASSES, OCCLUSION_PASSES, NUISANCE_PASSES = 5.5, 2 * 3.5, 50, 3
 ENCODED_NUISANCE_PASSES, FEATURE_BYTES = 5, 4
 VALIDATION_SHARE = 0.2
 
