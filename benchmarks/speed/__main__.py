@@ -17,7 +17,8 @@ PAGE = ROOT / "docs" / "performance.md"
 
 
 def cost(turn: Turn) -> str:
-    return f"{turn.seconds:.3g} s" + (f", {turn.peak_bytes / 1e9:.2f} GB" if turn.peak_bytes else "")
+    seconds = f"{turn.seconds:.3g}" if turn.seconds < 100 else f"{turn.seconds:,.0f}"
+    return f"{seconds} s" + (f", {turn.peak_bytes / 1e9:.2f} GB" if turn.peak_bytes else "")
 
 
 def cells(row: Row) -> tuple[object, ...]:
