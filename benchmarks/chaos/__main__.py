@@ -16,7 +16,7 @@ from benchmarks.chaos.study import write_study
 from histoaudit.core.settings import SERVICES
 
 LOOK_EVERY_S, ASK_PREFECT_EVERY_S = 0.03, 1.0
-RUN_WITHIN_S = 1200
+RUN_WITHIN_S = 600
 RECOVERIES = ("worker_lost", "training_resumed")
 
 
@@ -31,7 +31,10 @@ def run_study(cluster: Cluster, faults: list[Fault]) -> tuple[str, float, dict[s
         if is_on and time.monotonic() - asked_at > ASK_PREFECT_EVERY_S:
             state, asked_at = cluster.prefect.state(run), time.monotonic()
             if (seconds := asked_at - started) > RUN_WITHIN_S:
-                raise TimeoutError(f"The study is still {state['type']} after {seconds:.0f} s.")
+                for process in (each for name in (*SERVICES, "worker") for each in cluster.processes[name]):
+                    process.log_stacks()
+                time.sleep(1)
+                raise TimeoutError(f"The study is still {state['type']} after {seconds:.0f} s. The logs say where.")
     return " ".join(filter(None, (state["type"], state["message"]))), seconds, cluster.results(run)
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -50,6 +51,9 @@ class Process:
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()
+
+    def log_stacks(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
 
     def wait_until_ready(self) -> None:
         wait_for(lambda: answers(self._ready_url), self._process, self._log, START_WITHIN_S)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,8 +75,7 @@ def glimpse_all(
             return glimpse(row, cut, outlines, patches)
         return glimpse_of_features(row, feature_files.get(row["slide"]), outlines)
 
-    with ThreadPoolExecutor(threads) as pool:
-        seen = map_ahead(pool, look_at, rows, 4 * threads)
+    with ThreadPoolExecutor(threads) as pool, closing(map_ahead(pool, look_at, rows, 4 * threads)) as seen:
         for row, found in zip(rows, seen, strict=True):
             glimpses.append(found)
             if found.error:

@@ -1,7 +1,9 @@
 """A server's log: one JSON object a line, with the request id, and no text that came from a user's data."""
 
+import faulthandler
 import json
 import logging
+import signal
 import sys
 import threading
 import traceback
@@ -9,6 +11,8 @@ from datetime import UTC, datetime
 from pathlib import PurePath
 
 from histoaudit.core.calls import current_call
+
+STANDARD_ERROR = 2
 
 log = logging.getLogger("histoaudit")
 
@@ -42,7 +46,8 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as_json() -> None:
-    """To standard error, for the whole process."""
+    """To standard error, for the whole process. SIGUSR1 adds, as plain text, where each thread is."""
+    faulthandler.register(signal.SIGUSR1, STANDARD_ERROR)
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

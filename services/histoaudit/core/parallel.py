@@ -1,5 +1,6 @@
 """Ordered, bounded read-ahead on threads."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, wait
@@ -12,8 +13,9 @@ Result = TypeVar("Result")
 def map_ahead(
     pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Generator[Result]:
-    """Like `pool.map`, but at most `ahead` results wait in memory, and no work outlives the iterator."""
+    """Like `pool.map`, but at most `ahead` results wait in memory, and no work goes on once its reader closes it."""
     pending: deque[Future[Result]] = deque()
+    reader = threading.current_thread()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
@@ -22,4 +24,7 @@ def map_ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        wait([future for future in pending if not future.cancel()])
+        running = [future for future in pending if not future.cancel()]
+        # The garbage collector closes an abandoned one on any thread, even the pool's, which would wait for itself.
+        if threading.current_thread() is reader:
+            wait(running)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -66,8 +67,8 @@ class SegmentationServicer(Servicer, rpc.SegmentationServiceServicer):
                         pixels = restained(pixels, reference, Stains.unpacked(own_stains[row]))
                     return segmenter.segment(pixels, recipe.mpp).resized((recipe.size_px, recipe.size_px))
 
-                found = map_ahead(self._pool, segment, range(len(tiles)), 2 * self.settings.threads)
-                return _stored(tiles, found, segmenter.types, on_progress)
+                with closing(map_ahead(self._pool, segment, range(len(tiles)), 2 * self.settings.threads)) as found:
+                    return _stored(tiles, found, segmenter.types, on_progress)
 
             return SEGMENTATION.run_once(store, {"tiles": request.tiles, "segmenter": request.segmenter}, {}, compute)
 
