@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from histoaudit.core.errors import InputError, StoreError, UnavailableError
 from histoaudit.core.files import atomic_write
-from histoaudit.core.packs import PACK_SCHEMA, PackedImages, put_pack, write_pack
+from histoaudit.core.pack_files import PACK_SCHEMA, write_pack
+from histoaudit.core.packs import PackedImages, put_pack
 from histoaudit.core.settings import Settings
 from histoaudit.core.stages import Manifest, Product, Stage
 from histoaudit.core.store import Store

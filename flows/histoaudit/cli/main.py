@@ -22,6 +22,8 @@ from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.files import NO_ROOM, write_failed
 
+OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a fifth of the start-up goes into collecting
+
 app = typer.Typer(
     help="Tells whether a pathology model uses real biology or a shortcut.",
     no_args_is_help=True,
@@ -184,6 +186,7 @@ app.command()(health)
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or the exit would spend 0.3 s searching the libraries for garbage
     try:
         app()

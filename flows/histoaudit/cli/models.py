@@ -1,10 +1,10 @@
 """The commands that keep audited models, and score new slides with them."""
 
 import functools
-import gc
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from histoaudit.cli.options import Archived, Out
 from histoaudit.cli.server_option import has_server, open_gateway, require_no_server
 from histoaudit.cli.viewing import RunFolder
 from histoaudit.core.errors import InputError
+
+if TYPE_CHECKING:
+    from histoaudit.api.predicting import PredictedFile
 
 MAX_SLIDES_SHOWN = 50
 
@@ -99,6 +102,17 @@ def export(
     print(f"To score through it: export HISTOAUDIT_TORCHSERVE={folder}")
 
 
+def _predictor(archived: bool) -> "Callable[..., list[PredictedFile]]":
+    """Each way is spared the other's imports."""
+    if archived or has_server():
+        from histoaudit.cli import remote
+
+        return functools.partial(remote.predict, archived=archived)
+    from histoaudit import api
+
+    return api.predict
+
+
 def predict(
     slides: Annotated[list[str], typer.Argument(metavar="SLIDE...", help="Slides or images; local or s3://.")],
     model: Annotated[str, typer.Option(metavar="NAME", help="A registered model.")],
@@ -113,13 +127,10 @@ def predict(
     archived: Archived = False,
 ) -> None:
     """Score new slides with a registered model, and write their scores and heatmaps."""
-    gc.set_threshold(200_000)  # scoring leaves little garbage, and searching for it is a fifth of the start-up
-    from histoaudit import api
-    from histoaudit.cli import remote
     from histoaudit.cli.display import ProgressBars
 
     with ProgressBars() as bars:
-        done = (functools.partial(remote.predict, archived=archived) if archived or has_server() else api.predict)(
+        done = _predictor(archived)(
             slides,
             out,
             model=model,

@@ -1,15 +1,19 @@
 """Parquet tables that carry their kind and format version."""
 
+from __future__ import annotations
+
 import io
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.store import FORMAT, Store, check_format
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 METADATA_KEY = b"histoaudit"
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from histoaudit.core.packs import PackRow
+from histoaudit.core.pack_files import PackRow
 from histoaudit.imaging.arrays import RGB
 from histoaudit.imaging.codec import encode
 

@@ -9,6 +9,7 @@ import torch
 
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import HistoauditError, InputError
+from histoaudit.core.heap import reuse_large_buffers
 from histoaudit.models.cores import use_threads
 
 Result = TypeVar("Result")
@@ -43,5 +44,6 @@ def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) ->
 
 def _run(job: Callable[[torch.device], Result], device: torch.device, threads: int) -> Result:
     use_threads(threads)
+    reuse_large_buffers()
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
         return job(device)

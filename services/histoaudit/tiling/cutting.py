@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from histoaudit.core.errors import SlideError
+from histoaudit.core.heap import reuse_large_buffers
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.results import KEPT
@@ -61,6 +62,7 @@ class Cutter:
         self.thumbnail = np.empty((grid.rows * self._cell_px, grid.columns * self._cell_px, 3), np.uint8)
 
     def tiles(self, pool: Executor, threads: int) -> Iterator[Tile]:
+        reuse_large_buffers()
         if not self._mark:  # which could turn glass into a kept tile
             self._glass = find_glass(self.slide, self.grid, pool, threads)
         if self.recipe.stain == "macenko_per_slide":

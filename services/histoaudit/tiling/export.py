@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from histoaudit.core.errors import SlideError
 from histoaudit.core.files import atomic_write
-from histoaudit.core.packs import PACK_SCHEMA, PackRow, write_pack
+from histoaudit.core.pack_files import PACK_SCHEMA, PackRow, write_pack
 from histoaudit.core.places import Address
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import StainReference, TileRecipe

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.messages import from_field
-from histoaudit.core.packs import PACK_SCHEMA, PackRow, locator_columns, put_pack
+from histoaudit.core.pack_files import PACK_SCHEMA, PackRow
+from histoaudit.core.packs import locator_columns, put_pack
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.servicer import Servicer
