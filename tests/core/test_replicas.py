@@ -95,6 +95,21 @@ def test_a_call_that_waits_goes_to_whichever_replica_is_free_first(lab, freed):
     assert (served[freed].completed, len(served[1 - freed].started)) == (4, 1)
 
 
+@pytest.mark.parametrize("queued_calls", [0, 1])
+def test_a_long_wait_for_a_turn_or_for_room_is_logged(lab, monkeypatch, caplog, queued_calls):
+    monkeypatch.setattr(client_module, "LOG_WAIT_EVERY_S", 0.1)
+    caplog.set_level("INFO", "histoaudit")
+    served = [lab.replica(parallel_calls=1, queued_calls=queued_calls) for _ in range(2)]
+    client = lab.client(*(each.address for each in served))
+    calls = [lab.pool.submit(client.call_when_free, TileSlideRequest()) for _ in range(3)]
+
+    until(lambda: caplog.text.count("replicas_busy {'method': 'TileSlide'") > 1)
+
+    for each in served:
+        each.release.set()
+    assert all(call.result(60).manifest for call in calls)
+
+
 def test_a_replica_that_stops_at_work_is_told_from_one_that_is_away(lab):
     served = lab.replica()
     call = lab.start(client := lab.client(served.address, f"127.0.0.1:{free_port()}"))

@@ -1,7 +1,9 @@
 """Calls the six services. A request's type decides where it goes."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,6 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from histoaudit.core.addresses import is_socket, require_protected, split_addresses
 from histoaudit.core.calls import REQUEST_ID_METADATA_KEY, STARTED_METADATA_KEY, WAIT_METADATA_KEY, current_call
 from histoaudit.core.errors import BusyError, CallCancelledError, HistoauditError, UnavailableError
+from histoaudit.core.logs import log_event
 from histoaudit.core.patience import pauses_s
 from histoaudit.core.progress import OnProgress, ignore_progress
 from histoaudit.core.replicas import Replica, Replicas
@@ -31,6 +34,7 @@ CHANNEL_OPTIONS = [
 HEALTH_TIMEOUT_S = 10
 CONNECT_TIMEOUT_MS = 5000  # a replica whose machine is gone refuses nothing
 TURN_WAIT_MS = 2000  # in one replica's queue, before the others are asked again
+LOG_WAIT_EVERY_S = 60
 LOST_AT_WORK = "service_lost"
 
 Result = TypeVar("Result")
@@ -60,8 +64,11 @@ def require_serving(channel: grpc.Channel, service: str, peer: str) -> None:
 class Client:
     def __init__(self, addresses: Mapping[ServiceName, str], tls_dir: Path | None = None) -> None:
         """An address may be a name with several replicas behind it, or a list with commas."""
-        for address in (each for listed in addresses.values() for each in split_addresses(listed)):
-            open_channel(address, tls_dir).close()  # a bad address or certificate is refused now
+        named = [each for listed in addresses.values() for each in split_addresses(listed)]
+        for address in named:
+            require_protected(address, tls_dir)
+        if tls_dir and not all(map(is_socket, named)):
+            read_credentials(tls_dir)  # bad ones are refused now, and not at the first call
 
         def connect(address: str, as_listed: str) -> grpc.Channel:
             authority = [] if address == as_listed else [("grpc.default_authority", as_listed)]
@@ -85,64 +92,56 @@ class Client:
 
     def check_ready(self) -> None:
         """One ready replica of each service is enough."""
-        for name in self._replicas:
-            self._require_ready(name)
+        for name, replicas in self._replicas.items():
+            self._at_any(replicas, partial(_require_ready, name))
 
     def count_replicas(self, request: Message) -> int:
-        return max(len(self._replicas[_method_of(request).containing_service.full_name]), 1)
+        return max(len(self._replicas_for(request)), 1)
 
     def call(self, request: Message, on_progress: OnProgress = ignore_progress) -> Output:
         """Goes to an idle replica, or else to the first that has room.
 
         Takes the current call's request id and deadline along, and is cancelled with it.
         """
-        name = _method_of(request).containing_service.full_name
-
-        def send(wait_ms: int | None) -> Output:
-            return self._at_any(name, lambda each: self._send(each, request, on_progress, wait_ms), wait_ms == 0)
-
-        if self._replicas[name].is_one_server:
-            return send(None)
+        replicas, wait = self._replicas_for(request), _Wait(request)
+        send = partial(self._send, request, on_progress)
+        if replicas.is_one_server:
+            return self._at_any(replicas, partial(send, None))
         while True:
-            try:
-                return send(0)
-            except UnavailableError as error:
-                if error.reason == LOST_AT_WORK:
-                    raise
-            try:
-                # Waiting in a queue, and not between tries, gives each caller its turn at a replica that frees up.
-                return send(TURN_WAIT_MS)
-            except BusyError as error:
-                if error.reason != NO_TURN:
-                    raise
+            if output := _at_idle(replicas, partial(send, 0)):
+                return output
+            # Waiting in a queue, and not between tries, gives each caller its turn at a replica that frees up.
+            if output := self._at_any(replicas, partial(_if_its_turn_comes, partial(send, TURN_WAIT_MS))):
+                return output
+            wait.log_if_long()
 
     def call_when_free(self, request: Message, on_progress: OnProgress = ignore_progress) -> Output:
         """Waits out full queues, however long that takes: one training may hold a service for hours."""
-        pauses = pauses_s()
+        pauses, wait = pauses_s(), _Wait(request)
         while True:
             with suppress(BusyError):
                 return self.call(request, on_progress)
+            wait.log_if_long()
             current_call().sleep(next(pauses))
 
-    def _require_ready(self, name: str) -> None:
-        self._at_any(name, lambda replica: require_serving(replica.channel, name, f"{name} at {replica.address}"))
+    def _replicas_for(self, request: Message) -> Replicas:
+        return self._replicas[_method_of(request).containing_service.full_name]
 
-    def _at_any(self, name: str, attempt: Callable[[Replica], Result], only_unused: bool = False) -> Result:
+    def _at_any(self, replicas: Replicas, attempt: Callable[[Replica], Result]) -> Result:
         """Passes over the replicas that are away or full. That one is busy counts for more than that one is away."""
         self._require_wanted()
-        replicas = self._replicas[name]
         failure = UnavailableError(f"{replicas.listed}: no server has that name. Check it.", "service_unavailable")
-        with closing(replicas.each(only_unused)) as candidates:
+        with closing(replicas.each()) as candidates:
             for replica in candidates:
                 try:
                     return attempt(replica)
                 except UnavailableError as error:
-                    if error.reason == LOST_AT_WORK or (error.reason == NO_TURN and not only_unused):
+                    if error.reason == LOST_AT_WORK:
                         raise
                     failure = failure if isinstance(failure, BusyError) else error
         raise failure
 
-    def _send(self, replica: Replica, request: Message, on_progress: OnProgress, wait_ms: int | None) -> Output:
+    def _send(self, request: Message, on_progress: OnProgress, wait_ms: int | None, replica: Replica) -> Output:
         method, call = _method_of(request), current_call()
         service = method.containing_service
         output: Output | None = None
@@ -179,6 +178,42 @@ class Client:
         current_call().raise_if_ended()
         if self._closed:
             raise CallCancelledError("The call was cancelled.", "cancelled")
+
+
+class _Wait:
+    def __init__(self, request: Message) -> None:
+        self._method = _method_of(request).name
+        self._began_at = self._logged_at = time.monotonic()
+
+    def log_if_long(self) -> None:
+        if (now := time.monotonic()) - self._logged_at >= LOG_WAIT_EVERY_S:
+            self._logged_at = now
+            log_event("replicas_busy", method=self._method, seconds=round(now - self._began_at))
+
+
+def _at_idle(replicas: Replicas, send: Callable[[Replica], Output]) -> Output | None:
+    """None if every replica is at work or away."""
+    with closing(replicas.each(only_unused=True)) as candidates:
+        for replica in candidates:
+            try:
+                return send(replica)
+            except UnavailableError as error:
+                if error.reason == LOST_AT_WORK:
+                    raise
+    return None
+
+
+def _if_its_turn_comes(send: Callable[[Replica], Output], replica: Replica) -> Output | None:
+    try:
+        return send(replica)
+    except BusyError as error:
+        if error.reason == NO_TURN:
+            return None
+        raise
+
+
+def _require_ready(service: str, replica: Replica) -> None:
+    require_serving(replica.channel, service, f"{service} at {replica.address}")
 
 
 def _method_of(request: Message) -> Any:
