@@ -2,7 +2,6 @@
 
 import math
 import queue
-import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,6 +14,7 @@ from prefect.futures import PrefectFuture
 from histoaudit.core.calls import Call, current_call
 from histoaudit.core.client import LOST_AT_WORK
 from histoaudit.core.errors import HistoauditError, UnavailableError
+from histoaudit.core.patience import Patience
 from histoaudit.core.progress import OnProgress
 from histoaudit.core.replicas import LOOK_UP_EVERY_S
 from histoaudit.core.stages import Manifest, Outcome
@@ -31,9 +31,9 @@ Result = Outcome | HistoauditError
 class Errand:
     """One request, over all its attempts. The result stays here, where Prefect neither walks nor keeps it."""
 
-    def __init__(self, request: Message, on_progress: OnProgress, tolerate: Tolerate, patience_s: float) -> None:
-        self._request, self._on_progress, self._tolerate, self._patience_s = request, on_progress, tolerate, patience_s
-        self._give_up_at, self._losses = math.inf, 0
+    def __init__(self, request: Message, on_progress: OnProgress, tolerate: Tolerate) -> None:
+        self._request, self._on_progress, self._tolerate = request, on_progress, tolerate
+        self._patience, self._losses = Patience(), 0
         self.result: Result
 
     def attempt(self) -> None:
@@ -41,8 +41,7 @@ class Errand:
             self.result = discreetly(current_session().store, self._call)
         except UnavailableError as error:
             self._losses += error.reason == LOST_AT_WORK
-            self._give_up_at = min(self._give_up_at, time.monotonic() + self._patience_s)
-            if self._losses >= MAX_LOSSES or time.monotonic() >= self._give_up_at:
+            if self._losses >= MAX_LOSSES or self._patience.has_run_out():
                 raise GivenUpError(str(error), error.reason) from None
             raise
         self._on_progress(1, 1)
@@ -59,7 +58,7 @@ class Errand:
         return Outcome(output.manifest, session.store.get_json(output.manifest, Manifest), output.reused)
 
     def _heard(self, done: int, total: int) -> None:
-        self._give_up_at = math.inf
+        self._patience.renew()
         self._on_progress(done, total)
 
 
@@ -102,7 +101,7 @@ def as_finished(step: str, requests: Sequence[Any], tolerate: Tolerate) -> Gener
         while waiting or under_way:
             while waiting and len(under_way) < session.parallel_calls * session.client.count_replicas(requests[0]):
                 numbers = waiting.pop()
-                errand = Errand(_addressed(requests[numbers[0]]), session.monitor.part(step), tolerate, patience_s)
+                errand = Errand(_addressed(requests[numbers[0]]), session.monitor.part(step), tolerate)
                 under_way[future := named.submit(errand, call)] = numbers, errand
                 future.add_done_callback(finished.put)
             with suppress(queue.Empty):

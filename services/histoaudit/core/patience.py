@@ -29,9 +29,16 @@ class Patience:
     def __init__(self) -> None:
         self._call, self._pauses, self._give_up_at = current_call(), pauses_s(), math.inf
 
-    def pause_or_raise(self, error: UnavailableError) -> None:
+    def has_run_out(self) -> bool:
+        """Ask at each failure: the first starts the clock."""
         self._give_up_at = min(self._give_up_at, time.monotonic() + self._call.patience_s)
-        if time.monotonic() >= self._give_up_at:
+        return time.monotonic() >= self._give_up_at
+
+    def renew(self) -> None:
+        self._give_up_at = math.inf
+
+    def pause_or_raise(self, error: UnavailableError) -> None:
+        if self.has_run_out():
             raise error
         self._call.sleep(next(self._pauses))
 
