@@ -19,7 +19,6 @@ from histoaudit.core.places import is_remote
 from histoaudit.core.progress import Monitor
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.recipes import Mark
-from histoaudit.core.repair import repairing
 from histoaudit.core.results import Audit
 from histoaudit.core.settings import Settings, load_settings
 from histoaudit.core.slide_files import find_slide
@@ -82,7 +81,7 @@ def run_study(
         require_remote_services(settings)
         with Call(patience_s=settings.patience_s).active():  # not before: what never answered is a wrong setting
             attempt = partial(_attempt, store, study, settings, folder, share, monitor or Monitor(), journal, server)
-            record, result = repairing(attempt, partial(journal.check_all, store))
+            record, result = journal.run(store, attempt)
             changes = changes_since(store, earlier, journal)
             keeper.finish(record, journal.last_attempt())
     return Run(result, folder / "report.html", journal.calls["computed"], journal.calls["reused"], changes)
@@ -104,7 +103,6 @@ def _attempt(
     from histoaudit.flows.outputs import AUDIT_FILE
     from histoaudit.flows.session import Session
 
-    journal.begin_attempt()
     plan_key, own_code = stage_study(store, study, settings, share or was_shared(folder))
     trusted = (*settings.trusted_code, *own_code)
     with connect(settings.model_copy(update={"trusted_code": trusted})) as client:

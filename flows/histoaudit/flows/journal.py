@@ -1,13 +1,17 @@
 """Which calls a run has made, over all its attempts."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from histoaudit.core.repair import repairing
 from histoaudit.core.runs import Steps
 from histoaudit.core.stages import Manifest, Outcome
 from histoaudit.core.store import Store, digest_of
 
 SUBJECT_DIGITS = 16
+
+Result = TypeVar("Result")
 
 
 class Journal:
@@ -19,9 +23,15 @@ class Journal:
         self._counted: set[str] = set()
         self._checked: set[str] = set()
 
-    def begin_attempt(self) -> None:
-        self.calls.clear()
-        self._counted.clear()
+    def run(self, store: Store, attempt: Callable[[], Result]) -> Result:
+        """Repeats `attempt` while it meets damage that can be repaired."""
+
+        def afresh() -> Result:
+            self.calls.clear()
+            self._counted.clear()
+            return attempt()
+
+        return repairing(afresh, lambda: self._check_all(store))
 
     def note(self, step: str, request: Any, outcome: Outcome, times: int) -> None:
         key = outcome.key
@@ -37,7 +47,7 @@ class Journal:
         made = {step: {key: each[key] for key in each if key in self._counted} for step, each in self.steps.items()}
         return Steps(manifests=made)
 
-    def check_all(self, store: Store) -> None:
+    def _check_all(self, store: Store) -> None:
         """Reads each call's objects once. Those that are damaged get a note."""
         for key in {key for step in self.steps.values() for key in step} - self._checked:
             manifest = store.find_intact(key, Manifest)

@@ -14,7 +14,6 @@ from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.gateway_messages import audit_message
 from histoaudit.core.model_card import FORMS_THAT_ARE_CODE
 from histoaudit.core.operations import Candidates, now
-from histoaudit.core.repair import repairing
 from histoaudit.core.runs import RUNS, KeptRun
 from histoaudit.flows.audit_flow import audit_plan
 from histoaudit.flows.journal import Journal
@@ -55,7 +54,6 @@ def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> 
         return KeptRun(study="", folder="", at=now(), result=result, steps=store.put_json(journal.last_attempt()))
 
     def attempt() -> FinishedRun:
-        journal.begin_attempt()
         plan_key, _ = stage_study(store, study, job.settings, share=True)
         try:
             with workspace.session(store, under_audit=True, journal=journal):
@@ -70,7 +68,7 @@ def run_study(job: Job, workspace: Workspace, request: pb.StartStudyRequest) -> 
         store.put_json(kept(result), job.operation.key(RUNS))
         return FinishedRun(store, store.get_json(files[ATLAS_FILE], Atlas))
 
-    run = repairing(attempt, lambda: journal.check_all(store))
+    run = journal.run(store, attempt)
     models = [record_of(run, number, audit.model) for number, audit in enumerate(run.result.audits)]
     job.operation.store.put_json(Candidates(models=models), job.operation.key("candidates"))
     return pb.AuditResponse(audits=map(audit_message, run.result.audits), files=job.result_files())
