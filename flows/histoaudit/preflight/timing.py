@@ -1,20 +1,15 @@
 """Times each of a study's networks on this machine."""
 
-import time
+import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-
-import numpy as np
 
 from histoaudit.core.settings import Settings
 from histoaudit.core.store import Store
 from histoaudit.flows.plan import StagedModel
-from histoaudit.imaging.arrays import RGB
 from histoaudit.study.model_specs import BagSpec, ModelSpec, NetworkSpec
 from histoaudit.study.spec import StudySpec
 from histoaudit.study.text import counted
-
-TIMED_PIXELS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -28,19 +23,20 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
         import torch
 
         from histoaudit.models.checkpoints import read_model
-        from histoaudit.models.cores import on_each_core
         from histoaudit.models.device import on_device
+        from histoaudit.models.feeding import uploaded
         from histoaudit.models.given_scorer import probe_tiles
         from histoaudit.models.networks import Scorer, TileScorer, new_network
+        from histoaudit.models.passes import Pass, batch_size, is_accelerator
         from histoaudit.models.stored_heads import StoredEncoder
     except ModuleNotFoundError:
         return None
 
-    def scorer_of(model: ModelSpec, device: "torch.device") -> Callable[[RGB], object] | None:
-        found = staged.get(model.name)
+    def time_model(model: ModelSpec, device: "torch.device") -> float | None:
+        found, side = staged.get(model.name), model.tiles(spec.tiles).size_px
         if isinstance(model, BagSpec):
             encoder = found and found.features and found.features.encoder
-            return StoredEncoder.read(store, encoder).on(device) if encoder else None
+            return timed(StoredEncoder.read(store, encoder).on(device), False, side, device) if encoder else None
         scorer: TileScorer
         if isinstance(model, NetworkSpec):
             scorer = Scorer(new_network(model.name, None, torch.Generator()), device)
@@ -48,27 +44,21 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
             return None
         else:
             scorer = read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
-        if scorer.is_thread_safe and device.type == "cpu":  # as in a run, each core takes its own tiles
-            score = torch.inference_mode()(scorer.score)
-            return lambda pixels: list(on_each_core(score, np.array_split(pixels, settings.threads)))
-        return lambda pixels: scorer.score(pixels).cpu()
+        return timed(lambda pixels: scorer.score(pixels).cpu(), scorer.is_thread_safe, side, device)
 
-    @torch.inference_mode()
-    def timed(score: Callable[[RGB], object], side: int, device: "torch.device") -> float:
-        count = max(1, TIMED_PIXELS // side**2) * (32 if device.type == "cuda" else settings.threads)
-        batch = probe_tiles(side)[:1].repeat(count, axis=0)
-        seconds = []
-        for _ in range(3):
-            started = time.perf_counter()
-            score(batch)
-            seconds.append(time.perf_counter() - started)
-        return min(seconds) / len(batch)
+    def timed(
+        score: Callable[["torch.Tensor"], object], is_thread_safe: bool, side: int, device: "torch.device"
+    ) -> float:
+        size = batch_size(side, device, is_thread_safe)
+        batch, run = uploaded([probe_tiles(side)[0]] * size, device), torch.inference_mode()(score)
+        scoring = Pass(
+            "timed", lambda rows: batch[: len(rows)], lambda images, _: run(images), device, size, 1, is_thread_safe
+        )
+        rows = range(size * (settings.threads if is_thread_safe and not is_accelerator(device) else 1))
+        return min(timeit.repeat(lambda: list(scoring.over(rows)), number=1, repeat=3)) / len(rows)
 
     def measure(device: "torch.device") -> Speed:
-        name = "the GPU" if device.type == "cuda" else counted(settings.threads, "core")
-        scorers = ((model, scorer_of(model, device)) for model in spec.models)
-        return Speed(
-            name, {model.name: timed(each, model.tiles(spec.tiles).size_px, device) for model, each in scorers if each}
-        )
+        name = "the GPU" if is_accelerator(device) else counted(settings.threads, "core")
+        return Speed(name, {model.name: seconds for model in spec.models if (seconds := time_model(model, device))})
 
     return on_device(settings.device, settings.threads, measure)
