@@ -49,7 +49,7 @@ def test_damage_a_change_and_gc(shared_prefect, s3_settings, tmp_path, monkeypat
             ("Training folds", {LOST: 1}),
             ("Scoring tiles", {LOST: repaired.changes[2].total}),
         ]
-        assert verify_store().damaged == []
+        assert (found := verify_store()).damaged == found.missing == []
         assert "damaged_object" in (tmp_path / "inference.log").read_text()
 
         register_model(out, name="first")

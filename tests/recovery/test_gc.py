@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from histoaudit.api import forget_run, gc, list_runs
+from histoaudit.api import forget_run, gc, list_runs, verify_store
 from histoaudit.api.run_keeping import RunKeeper
 from histoaudit.cli.main import app
 from histoaudit.core import garbage
@@ -265,6 +265,21 @@ def test_the_commands_list_forget_and_free(store, tmp_path):
     assert contents(store) == set()
     with pytest.raises(InputError, match="holds no store"):
         gc(tmp_path / "tmp")
+
+
+def test_verify_names_what_a_run_or_a_model_needs_and_the_store_lacks(store, tmp_path):
+    run(store, tmp_path / "out", "a", "b", "c")
+    register(store, "mine", [(model := work(store, "model")).key], None)
+    gone = [work(store, "a", "a").manifest.objects["out"], work(store, "c").key, model.manifest.objects["out"]]
+    for key in (*gone, work(store, "garbage").manifest.objects["out"]):
+        store.delete(key)
+
+    found, said = verify_store(tmp_path), CliRunner().invoke(app, ["verify", str(tmp_path)])
+
+    assert (found.damaged, found.missing, found.damaged_models) == ([], sorted(gone), ["mine"])
+    assert f"missing: {gone[0]}" in said.output
+    Registry(store).remove("mine")
+    assert CliRunner().invoke(app, ["verify", str(tmp_path)]).exit_code == 1
 
 
 @pytest.mark.parametrize("clock_behind_s", [0, 300])

@@ -144,6 +144,7 @@ def test_a_second_run_computes_nothing_even_after_gc_and_require_sets_the_exit_s
     before = (out / "audit.json").read_bytes()
     assert gc(out, min_age_hours=0).removed  # the lists of tiles, which each run writes again
     assert len(register_model(out, name="kept", task="tumour").models) == 2
+    assert verify_store(out).missing == verify_store().missing == []
     unused_proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
 
     done = histoaudit("run", small_study, "--out", out, "--require", "trustworthy", env=unused_proxy)
@@ -170,7 +171,7 @@ def test_damaged_objects_are_made_anew_within_a_run(small_study, small_run, tmp_
     assert [(each.step, each.computed) for each in run.changes[1:]] == [("Finding nuclei", 1)]
     assert run.result == small_run.result
     pd.testing.assert_frame_equal(pd.read_parquet(out / "scores.parquet"), tiles)
-    assert verify_store(out).damaged == []
+    assert (found := verify_store(out)).damaged == found.missing == []
     assert [each.finished for each in list_runs(out)] == [True]
 
 

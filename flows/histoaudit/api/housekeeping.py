@@ -16,9 +16,10 @@ from histoaudit.core.errors import InputError, NotFoundError
 from histoaudit.core.files import PARTIAL_NAME
 from histoaudit.core.garbage import HALF_WRITTEN, Collected, collect
 from histoaudit.core.parallel import map_ahead
+from histoaudit.core.references import needed_by
 from histoaudit.core.registry import Registry
 from histoaudit.core.repair import keys_of_model
-from histoaudit.core.runs import UNFINISHED, kept_runs
+from histoaudit.core.runs import RUNS, UNFINISHED, kept_runs
 from histoaudit.core.scratch import abandoned_folders, remove_abandoned_folders
 from histoaudit.core.settings import load_settings
 from histoaudit.core.store import KEY_IN_TENANT, SECRET_FILE, Store
@@ -45,6 +46,7 @@ class Verified:
     checked: int
     checked_bytes: int
     damaged: list[str]  # keys
+    missing: list[str]  # keys that a kept run or a registered model needs
     damaged_models: list[str]  # the names of registered models that cannot score
 
 
@@ -94,8 +96,11 @@ def gc(folder: Folder = None, *, dry_run: bool = False, min_age_hours: float = D
 
 
 def verify_store(folder: Folder = None) -> Verified:
-    """Read all of a store against its checksums. The next run that needs a damaged object makes it anew."""
+    """Read all of a store against its checksums. The next run that needs what is damaged or missing makes it anew."""
     store, checked, checked_bytes, damaged = _open_store(folder), 0, 0, []
+    # Not all that a model's card names: its starting weights stay behind in its run's store.
+    of_models = {model.name: set(keys_of_model(store, model)) for model in Registry(store).intact()}
+    unseen = needed_by(store, store.keys(RUNS)).union(*of_models.values())
 
     def is_damaged(blob: Blob) -> tuple[Blob, bool]:
         return blob, not store.is_intact(blob.key) and (blob.key.endswith(SECRET_FILE) or store.exists(blob.key))
@@ -103,17 +108,14 @@ def verify_store(folder: Folder = None) -> Verified:
     with ThreadPoolExecutor(VERIFIED_AT_ONCE) as pool:
         for blob, found in map_ahead(pool, is_damaged, _whole_files(store), 2 * VERIFIED_AT_ONCE):
             checked, checked_bytes = checked + 1, checked_bytes + blob.size_bytes
+            unseen.discard(blob.key)
             if found:
                 damaged.append(blob.key)
     for key in damaged:
         if key.endswith(".part"):  # or its sender would be told that it is already here
             store.delete(upload_key(store, str(store.slide_of(key))))
-    unusable = [
-        model.name
-        for model in Registry(store).intact()
-        if any(key in damaged or not store.exists(key) for key in keys_of_model(store, model))
-    ]
-    return Verified(checked, checked_bytes, sorted(damaged), unusable)
+    unusable = [name for name, keys in of_models.items() if keys & {*damaged, *unseen}]
+    return Verified(checked, checked_bytes, sorted(damaged), sorted(unseen), unusable)
 
 
 def _whole_files(store: Store) -> Iterator[Blob]:

@@ -44,21 +44,22 @@ def gc(
 
 
 def verify(folder: StoreFolder = None) -> None:
-    """Read a whole store against its checksums. Exits with 1 if anything is damaged."""
+    """Read a whole store against its checksums. Exits with 1 if anything is damaged or missing."""
     from rich.filesize import decimal
 
     from histoaudit.api.housekeeping import place_of_store, verify_store
 
     found = verify_store(folder)
     checked = f"{found.checked:,} files of {place_of_store(folder)}, {decimal(found.checked_bytes)}"
-    print(f"Checked {checked}. Damaged: {len(found.damaged):,}.")
-    for key in found.damaged[:MAX_KEYS_SHOWN]:
-        print(f"  {key}")
-    if found.damaged:
+    print(f"Checked {checked}. Damaged: {len(found.damaged):,}. Missing: {len(found.missing):,}.")
+    for fault, keys in (("damaged", found.damaged), ("missing", found.missing)):
+        for key in keys[:MAX_KEYS_SHOWN]:
+            print(f"  {fault}: {key}")
+    if found.damaged or found.missing:
         print("Running a study again makes its own anew. Send uploads again, and restore the rest from a backup.")
     for name in found.damaged_models:
         print(f"The model '{name}' cannot score. Register it again with --replace.")
-    if found.damaged or found.damaged_models:
+    if found.damaged or found.missing or found.damaged_models:
         raise typer.Exit(EXIT_FAILED)
 
 

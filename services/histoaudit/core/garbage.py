@@ -5,7 +5,6 @@ and nothing goes that is newer than the start of the oldest unfinished run or op
 """
 
 import hashlib
-import json
 import re
 import time
 from collections import Counter
@@ -17,10 +16,11 @@ from histoaudit.core.calls import current_call
 from histoaudit.core.errors import StoreError
 from histoaudit.core.files import PARTIAL_NAME
 from histoaudit.core.operations import STARTED_FOLDER, StoredOperation
+from histoaudit.core.references import UNREADABLE, named_in
 from histoaudit.core.runs import RUNS, UNFINISHED
 from histoaudit.core.slide_files import KnownDigest
 from histoaudit.core.stages import CHECKPOINTS, Manifest
-from histoaudit.core.store import CAN_BE_REMADE, DAMAGED, KEY_IN_TENANT, MANIFESTS, OBJECTS, Damage, Store, check_format
+from histoaudit.core.store import DAMAGED, KEY_IN_TENANT, MANIFESTS, OBJECTS, Damage, Store
 
 MODELS, OPERATIONS = "models", "operations"
 CLOCK_STEP_S = 1  # of S3's times
@@ -119,24 +119,14 @@ class _Collection:
                 continue
             self._keep(key, self._needed)
             try:
-                waiting += self._named_in(key) if key.endswith(".json") else ()
+                waiting += named_in(self._store, key)
             except StoreError as error:
-                if error.reason not in (*CAN_BE_REMADE, "damaged_record"):
+                if error.reason not in UNREADABLE:
                     raise
                 if must_be_whole and error.reason != "missing_object":
                     raise StoreError(
                         f"Nothing was removed, since what {root} needs is unknown. {error}", "damaged_record"
                     ) from None
-
-    def _named_in(self, key: str) -> list[str]:
-        """A manifest needs its objects. Its inputs only name it."""
-        current_call().raise_if_ended()
-        text = self._store.get(key).decode()
-        fields = json.loads(text)
-        check_format(fields.get("format"), key)
-        if fields.keys() >= Manifest.model_fields.keys():
-            return list(fields["objects"].values())
-        return [found[0] for found in self._key.finditer(text)]
 
     def _keep(self, key: str, marks: _Marks) -> None:
         marks.add(key)
