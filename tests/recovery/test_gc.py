@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from histoaudit.api import forget_run, gc, list_runs, verify_store
+from histoaudit.api.registry import register_model
 from histoaudit.api.run_keeping import RunKeeper
 from histoaudit.cli.main import app
 from histoaudit.core import garbage
@@ -316,6 +317,23 @@ def test_no_model_can_be_registered_from_a_study_whose_weights_are_being_erased(
     delete_operation(study, None)
 
     assert set(offered) == {False}
+
+
+def test_deleting_a_study_spares_a_model_that_is_being_registered_from_a_local_run(store, tmp_path, monkeypatch):
+    study, local = operation(store, "study"), Store(FolderBlobs(tmp_path / "elsewhere"), "local")
+    age(tmp_path)
+    model = register(local, "mine", [work(local, "weights").key], None)
+    result = SimpleNamespace(audits=[model.audit], planted=None)
+    run = SimpleNamespace(store=local, result=result, plan=SimpleNamespace(spec=SimpleNamespace(models=[])))
+    monkeypatch.setenv("HISTOAUDIT_STORE", str(tmp_path / "store"))
+    monkeypatch.setattr("histoaudit.api.registry.open_run", lambda folder: (run, None))
+    monkeypatch.setattr("histoaudit.api.registry.record_of", lambda *_: model)
+    put = Registry.put
+    monkeypatch.setattr(Registry, "put", lambda *arguments: (delete_operation(study, None), put(*arguments)))
+
+    register_model(tmp_path, name="mine")
+
+    assert (contents(store), list_runs(tmp_path)) == ({b"weights"}, [])
 
 
 def test_a_study_is_not_deleted_while_one_that_overlapped_it_goes_on(store):

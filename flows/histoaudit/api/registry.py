@@ -1,14 +1,18 @@
 """Keeps an audited model under a name, with its audit."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histoaudit.api.batches import PathLike
 from histoaudit.api.viewing import audits_named, open_run
 from histoaudit.core.errors import InputError
+from histoaudit.core.operations import now
 from histoaudit.core.registered_model import RegisteredModel
 from histoaudit.core.registry import Registry
 from histoaudit.core.repair import keys_of_model
+from histoaudit.core.runs import KeptRun, unfinished_key
 from histoaudit.core.settings import load_settings
 from histoaudit.core.store import Store
 from histoaudit.study.text import listed
@@ -51,10 +55,22 @@ def register_model(
         what = "is a closed product, which cannot be run here" if is_closed else "was trained on a planted shortcut"
         raise InputError(f"{folder}: '{audit.model}' {what}. Register another model.", "not_registrable")
     record = record_of(run, number, name)
-    for key in keys_of_model(run.store, record):
-        run.store.copy_to(registry.store, key)
-    registry.put(record, replace)
+    with _spared(registry.store, Path(folder), name):
+        for key in keys_of_model(run.store, record):
+            run.store.copy_to(registry.store, key)
+        registry.put(record, replace)
     return record
+
+
+@contextmanager
+def _spared(store: Store, folder: Path, name: str) -> Iterator[None]:
+    """Nothing refers to the copies until the record is there, so gc or a study's deletion would take them."""
+    work = KeptRun(study=f"models register {name}", folder=str(folder.resolve()), at=now())
+    key = store.put_json(work, unfinished_key(store, work.folder, work.study))
+    try:
+        yield
+    finally:
+        store.delete(key)
 
 
 def record_of(run: "FinishedRun", number: int, name: str) -> RegisteredModel:
