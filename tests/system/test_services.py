@@ -1,4 +1,6 @@
 import json
+import re
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +9,7 @@ import grpc
 import httpx
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -128,8 +131,12 @@ def test_work_stops_when_its_caller_goes_away(slide, store, tiles, tmp_path):
     assert not list(tmp_path.glob("store/local/manifests/*"))
 
 
-def test_a_served_service_has_health_reflection_and_a_log_of_json_until_it_has_drained(tmp_path):
+def test_a_served_service_has_health_reflection_and_a_log_of_json_and_stacks_until_it_has_drained(tmp_path):
+    log = tmp_path / "statistics.log"
     with services(["statistics"], {"HISTOAUDIT_STORE": str(tmp_path)}, tmp_path) as addresses:
+        server = max(psutil.Process().children(), key=psutil.Process.create_time)
+        server.send_signal(signal.SIGUSR1)
+        until(lambda: re.search(r'File ".*/histoaudit", line \d+ in <module>', log.read_text()))
         channel = grpc.insecure_channel(addresses["statistics"])
         request = health_pb2.HealthCheckRequest(service="histoaudit.v1.StatisticsService")
 
@@ -138,8 +145,8 @@ def test_a_served_service_has_health_reflection_and_a_log_of_json_until_it_has_d
         with Client(addresses) as client, pytest.raises(InputError) as refused:
             client.call(CompareModelsRequest())
 
-    lines = (tmp_path / "statistics.log").read_text().splitlines()
-    events = [json.loads(line) for line in lines if not line.startswith("Serving")]
+    plain = ("Serving", "Thread 0x", "Current thread 0x", '  File "')
+    events = [json.loads(line) for line in log.read_text().splitlines() if line and not line.startswith(plain)]
     assert [each["event"] for each in events] == ["serving", "call", "draining"]
     assert (events[1]["reason"], refused.value.field) == ("invalid_value", "contenders")
 
