@@ -15,6 +15,7 @@ pytest_plugins = [
     "tests.support.given_models",
     "tests.support.gateway",
 ]
+pytest.register_assert_rewrite("tests.gateway.one_machine")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # the ONNX exporter loads the runtime before histoaudit can say so
 
