@@ -83,7 +83,8 @@ def _kept_running(
     def start() -> subprocess.Popen[bytes]:
         shutil.rmtree(scratch, ignore_errors=True)  # a worker that was killed leaves its copies of slides
         make_output_folder(scratch, PRIVATE_FOLDER)
-        command = [sys.executable, "-m", "histoaudit.worker.process", socket, str(grace_s)]
+        # -P: or a file such as random.py in the working folder would be imported in place of a library.
+        command = [sys.executable, "-P", "-m", "histoaudit.worker.process", socket, str(grace_s)]
         environment = os.environ | {"TMPDIR": str(scratch)}
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
 
