@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.calibration.publish import fill_in, table
 from benchmarks.speed.harness import ROOT, Row, Turn
 
-PARTS = ("tiling", "networks", "training", "statistics", "audit", "scale")
+PARTS = ("tiling", "networks", "scoring", "training", "statistics", "audit", "scale")
 HEADINGS = ("Stage", "Case", "Cores", "histoaudit", "Peer", "Ratio", "Target", "Equal output")
 PAGE = ROOT / "docs" / "performance.md"
 

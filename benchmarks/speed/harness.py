@@ -119,6 +119,24 @@ def whole_process(
     return contender
 
 
+def scaled_up(sampled: Contender) -> Contender:
+    """For a peer that did a share of the work. Its output comes with that `share` and the `seconds` spent on it.
+
+    Those are scaled up, and the start-up is not.
+    """
+
+    def scaled(turn: Turn) -> Turn:
+        output, progress = turn.output
+        return Turn(turn.seconds + progress["seconds"] * (1 / progress["share"] - 1), turn.peak_bytes, output)
+
+    @contextmanager
+    def contender() -> Iterator[Callable[[], Turn]]:
+        with sampled() as turn:
+            yield lambda: scaled(turn())
+
+    return contender
+
+
 def script(function: Callable[..., object], *arguments: object) -> list[str]:
     """The command that calls a module-level function with these arguments, as strings."""
     code = f"import sys; from {function.__module__} import {function.__name__} as f; f(*sys.argv[1:])"

@@ -1,7 +1,9 @@
 """What a competent user would write to score and explain tiles. Nothing of histoaudit is imported."""
 
 import io
+import json
 import os
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +11,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.speed.tiling_peers import TILE_PX, _is_tissue, _not_glass, openslide_reader, torchstain_normaliser
+from benchmarks.speed.tiling_peers import (
+    PROGRESS_FILE,
+    TILE_PX,
+    _is_tissue,
+    _not_glass,
+    openslide_reader,
+    torchstain_normaliser,
+)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SCORES_FILE = "scores.npy"
@@ -83,8 +92,9 @@ def slide_scorer(name, weights, path):
 
     network, normalise = eager_network(name, weights), torchstain_normaliser()
 
-    def work(path=path):
+    def work(path=path, every_nth_row=1):
         factor, wanted = _not_glass(path)
+        places = [(row, column) for row, column in np.argwhere(wanted).tolist() if row % every_nth_row == 0]
         read = openslide_reader(path, factor)()
 
         @torch.inference_mode()
@@ -96,7 +106,7 @@ def slide_scorer(name, weights, path):
             return column * TILE_PX * factor, row * TILE_PX * factor, network(as_inputs([Image.open(file)])).item()
 
         with ThreadPoolExecutor(cores()) as pool:
-            return np.array(list(filter(None, pool.map(score, np.argwhere(wanted).tolist()))))
+            return np.array(list(filter(None, pool.map(score, places))))
 
     return work
 
@@ -106,5 +116,9 @@ def warmed_slide_scorer(name, weights, path, small_path):
     return work
 
 
-def score_slide(name, weights, path, out):
-    np.save(Path(out, SCORES_FILE), slide_scorer(name, weights, path)())
+def score_slide(name, weights, path, every_nth_row, out):
+    work, wanted = slide_scorer(name, weights, path), _not_glass(path)[1]
+    started = time.perf_counter()
+    np.save(Path(out, SCORES_FILE), work(path, int(every_nth_row)))
+    progress = {"share": wanted[:: int(every_nth_row)].sum() / wanted.sum(), "seconds": time.perf_counter() - started}
+    Path(out, PROGRESS_FILE).write_text(json.dumps(progress))

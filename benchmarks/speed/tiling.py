@@ -23,6 +23,7 @@ from benchmarks.speed.harness import (
     compare,
     measure,
     peak_bytes,
+    scaled_up,
     script,
     warm,
     whole_process,
@@ -60,19 +61,7 @@ def python(path):
 
 
 def peer(paths, reader="pyvips", every_nth_row=1):
-    """With a sample of the rows, the time spent on tiles is scaled up, and the start-up is not."""
-    sampled = whole_process(lambda out: script(peers.tile, reader, out, every_nth_row, *paths), _in_files)
-
-    def scaled(turn: Turn) -> Turn:
-        tiles, progress = turn.output
-        return Turn(turn.seconds + progress["seconds"] * (1 / progress["share"] - 1), turn.peak_bytes, tiles)
-
-    @contextmanager
-    def contender():
-        with sampled() as turn:
-            yield lambda: scaled(turn())
-
-    return contender
+    return scaled_up(whole_process(lambda out: script(peers.tile, reader, out, every_nth_row, *paths), _in_files))
 
 
 def _same_tiles(ours: Tiles, theirs: Tiles, factor, every_nth_row) -> str:
@@ -191,7 +180,7 @@ def rows(scratch: Path, held_aside=True) -> Iterator[Row]:
     usual, small = made(), [made(tiles=SMALL_TILES, seed=seed) for seed in range(SMALL_SLIDES)]
     measure(command(small[:1]), turns=1)  # compiles the loops
     yield (first := _against_peer(f"Command, {FORMATS['jpeg'].title}", [usual], target=TARGET))
-    yield _against_peer("One thread", [usual], target=TARGET, threads=1)
+    yield _against_peer("One thread, two turns", [usual], target=TARGET, threads=1, turns=2)
     yield _against_peer(FORMATS["ycbcr"].title, [made("ycbcr")], every_nth_row=3)
     yield _against_peer(f"{FORMATS['jpeg2000'].title}, one turn", [made("jpeg2000")], "OpenSlide", 3, turns=1)
     yield _against_peer(f"{FORMATS['40x'].title}, one turn", [made("40x")], "pyvips", 3, factor=2, turns=1)

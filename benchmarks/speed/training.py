@@ -52,12 +52,14 @@ def from_memory(folder: str, architecture: str, size_px: int, count: int) -> Cal
     """A plain loop over the same batches: decoded, flipped and standardised beforehand."""
     import torch
 
+    from histoaudit.core.heap import reuse_large_buffers
     from histoaudit.imaging.codec import decode
     from histoaudit.models.networks import as_input, new_network
     from histoaudit.training.fit import Schedule, drawn_steps
     from histoaudit.training.steps import flipped
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
+    reuse_large_buffers()  # as ours does, so that only the feeding differs
     tiles, batches = _tiles(folder, size_px, count), []
     for rows, flips in zip(*drawn_steps(tiles.labels, Schedule(1, BATCH_SIZE, LEARNING_RATE, count), 0), strict=True):
         pixels = flipped(torch.from_numpy(np.stack([decode(tiles.images[row]) for row in rows])), flips)
