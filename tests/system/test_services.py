@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import signal
@@ -26,8 +27,10 @@ from histoaudit.core.stages import read_manifest
 from histoaudit.core.tables import get_table
 from histoaudit.core.tile_lists import put_tile_list
 from histoaudit.flows.prefect_server import temporary_server
+from histoaudit.models.frozen import FrozenNetwork
 from histoaudit.phantom.files import write_svs
 from histoaudit.v1 import common_pb2
+from histoaudit.v1.attribution_pb2 import ExplainTilesRequest
 from histoaudit.v1.inference_pb2 import ScoreTilesRequest
 from histoaudit.v1.statistics_pb2 import CompareModelsRequest
 from histoaudit.v1.tiling_pb2 import SlideSource, TileSlideRequest
@@ -116,6 +119,22 @@ def test_a_model_scores_only_tiles_of_its_own_recipe(client, store, tiles):
     pd.testing.assert_frame_equal(tables["tiles"][["x", "y"]], tiles[["x", "y"]].reset_index(drop=True))
     with pytest.raises(InputError, match="model's recipe"):
         score(RECIPE.model_copy(update={"stain": "none"}))
+
+
+def test_a_call_frees_its_networks_without_the_garbage_collector(client, store, tiles):
+    def networks():
+        return sum(type(each) is FrozenNetwork for each in gc.get_objects())
+
+    listed = put_tile_list(store, tiles, RECIPE, ["slide", "patient"])
+    gc.collect()
+    gc.disable()
+    try:
+        before, model = networks(), client.call(train_request(store, tiles, epochs=1)).manifest
+        client.call(ScoreTilesRequest(models=[model], tiles=listed))
+        client.call(ExplainTilesRequest(model=model, tiles=listed))
+        until(lambda: networks() == before, timeout_s=10)
+    finally:
+        gc.enable()
 
 
 def test_work_stops_when_its_caller_goes_away(slide, store, tiles, tmp_path):

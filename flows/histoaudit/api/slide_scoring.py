@@ -1,8 +1,9 @@
 """A slide to its scores in one pass, through the tiling and the scoring that its audit used."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -68,7 +69,7 @@ class SlideScorer:
             cutter, shape = Cutter(slide, grid, predictor.recipe), (grid.rows, grid.columns)
             wanted = inside_outlines(slide, grid, annotation, predictor) if annotation else np.ones(shape, bool)
 
-            def kept() -> Iterator[Tile]:
+            def kept() -> Generator[Tile]:
                 for done, tile in enumerate(cutter.tiles(self._pool, settings.threads)):
                     on_progress(done, wanted.size)
                     if (
@@ -77,8 +78,8 @@ class SlideScorer:
                     ):
                         yield tile
 
-            tiles = kept()
-            parts = [self._outputs(part) for part in iter(lambda: list(itertools.islice(tiles, TILES_AT_A_TIME)), [])]
+            with closing(kept()) as tiles:
+                parts = list(map(self._outputs, iter(lambda: list(itertools.islice(tiles, TILES_AT_A_TIME)), [])))
             if not parts:
                 raise no_tiles(predictor, annotation)
         corners, outputs = (np.concatenate(each) for each in zip(*parts, strict=True))

@@ -22,7 +22,8 @@ from histoaudit.cli.viewing import export, view
 from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.files import NO_ROOM, write_failed
 
-OBJECTS_BETWEEN_COLLECTIONS = 50_000  # at Python's 700, a fifth of the start-up goes into collecting
+# These leave little garbage, and searching for it is a fifth of their start-up.
+SELDOM_COLLECTING, OBJECTS_BETWEEN_COLLECTIONS = ("tile", "predict"), 50_000
 
 app = typer.Typer(
     help="Tells whether a pathology model uses real biology or a shortcut.",
@@ -53,6 +54,8 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     choose_server(server, tls_dir, context.invoked_subcommand)
+    if context.invoked_subcommand in SELDOM_COLLECTING:
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
 
 
 @app.command()
@@ -186,7 +189,6 @@ app.command()(health)
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # or the exit would spend 0.3 s searching the libraries for garbage
     try:
         app()

@@ -1,6 +1,7 @@
 """AttributionService."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -78,7 +79,7 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
     ) -> Product:
         explained: list[bool] = []
 
-        def maps() -> Iterator[NDArray[np.uint8]]:
+        def maps() -> Generator[NDArray[np.uint8]]:
             load = decoded_on_host(tiles.images(), decode, device)
             chosen = explaining_pass(explainer, load, len(tiles), tiles.recipe.size_px, positive, device)
             on_progress(0, len(tiles))
@@ -87,7 +88,8 @@ class AttributionServicer(Servicer, rpc.AttributionServiceServicer):
                 on_progress(len(explained), len(tiles))
                 yield from saliency
 
-        packs, index = tiles.put_derived(["saliency"], on_each_core(lambda each: [encode(each, "png")], maps()))
+        with closing(maps()) as found, closing(on_each_core(lambda each: [encode(each, "png")], found)) as images:
+            packs, index = tiles.put_derived(["saliency"], images)
         return tiles.indexed(packs, index.assign(explains_positive=explained))
 
 

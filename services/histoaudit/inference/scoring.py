@@ -25,9 +25,14 @@ class Ensemble:
 
     def __init__(self, scorers: Sequence[TileScorer], size_px: int) -> None:
         self.scorers, self._size_px = scorers, size_px
+
+    @property
+    def _runner(self) -> Runner:
+        """Not kept: it refers back to this object, and the cycle would hold the networks' memory after their use."""
+        scorers = self.scorers
         device = scorers[0].device if scorers else torch.device("cpu")
         is_thread_safe = bool(scorers) and all(each.is_thread_safe for each in scorers)
-        self._runner = Runner(self._score, device, size_px, is_thread_safe, all(each.gives_logits for each in scorers))
+        return Runner(self._score, device, self._size_px, is_thread_safe, all(each.gives_logits for each in scorers))
 
     def score(self, tiles: EncodedImages, on_progress: OnProgress = ignore_progress) -> Floats:
         return self._runner.results(unedited(tiles), len(tiles), on_progress)[:, 0]

@@ -1,9 +1,9 @@
 """Tiles a slide straight into a Parquet file of the user's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ def export_tiles(
     """Returns how many tiles were kept, and how many rejected for each reason."""
     counts: Counter[str] = Counter()
 
-    def rows() -> Iterator[PackRow]:
+    def rows() -> Generator[PackRow]:
         for tile in Cutter(slide, grid, recipe).tiles(pool, threads):
             counts[tile.status] += 1
             on_progress(counts.total(), labels.size)
@@ -56,9 +56,9 @@ def export_tiles(
 
     with opened_on_grid(path, recipe, slide_mpp) as (slide, grid):
         labels = _labels(slide, grid, annotation)
-        with atomic_write(table) as file:
+        with atomic_write(table) as file, closing(rows()) as cut:
             facts = {"recipe": recipe.model_dump(mode="json"), "side_level0_px": grid.side_level0_px}
-            write_pack(file, rows(), FOLDER_PACK_SCHEMA if slide.tile_files else LABELLED_PACK_SCHEMA, **facts)
+            write_pack(file, cut, FOLDER_PACK_SCHEMA if slide.tile_files else LABELLED_PACK_SCHEMA, **facts)
     return counts
 
 

@@ -1,6 +1,6 @@
 """TilingService."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -91,7 +91,7 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
         positions: list[tuple[int, int, str, bytes]] = []
         pack_rows: list[tuple[int, ...]] = []  # for each position, the row of each variant; -1 if rejected
 
-        def images() -> Iterator[PackRow]:
+        def images() -> Generator[PackRow]:
             written = 0
             for tile in cutter.tiles(self._pool, self.settings.threads):
                 if len(positions) % PROGRESS_EVERY_TILES == 0:
@@ -106,7 +106,8 @@ class TilingServicer(Servicer, rpc.TilingServiceServicer):
                 for name, image in zip(TILE_VARIANTS, variants, strict=False):
                     yield {"x": tile.x_level0, "y": tile.y_level0, "image": image, "variant": name}
 
-        pack, located = put_pack(store, images(), "tile", digest, TILE_PACK_SCHEMA)
+        with closing(images()) as cut:  # no thread may still read when the slide is closed
+            pack, located = put_pack(store, cut, "tile", digest, TILE_PACK_SCHEMA)
         columns = dict(zip(("x", "y", "status", "stains"), map(list, zip(*positions, strict=True)), strict=True))
         ranges = np.vstack([located[locator_columns("tile")[1:]].to_numpy(np.int64), (0, 0, 0)])  # -1 is this last row
         for name, rows in zip(TILE_VARIANTS, np.transpose(pack_rows), strict=True):
