@@ -245,15 +245,15 @@ def test_one_threshold_is_not_applied_to_two_classes(store, folder):
 
 
 @pytest.mark.filterwarnings("ignore:Setting backward hooks", "ignore:Input Tensor")
-@pytest.mark.parametrize("positive", [True, False])
-def test_guided_grad_cam_at_a_layer_equals_captums(positive):
+@pytest.mark.parametrize(("positive", "batch_size"), [(True, None), (False, None), (True, 1), (True, 2)])
+def test_guided_grad_cam_at_a_layer_equals_captums(positive, batch_size):
     torch.manual_seed(0)
     network = torchvision.models.resnet18(num_classes=1).eval()
     signed = nn.Sequential(network, nn.Linear(1, 1, bias=False))
     signed[1].weight.data.fill_(1 if positive else -1)
     expected = GuidedGradCam(signed, network.layer3).attribute(AS_FLOATS.clone(), 0, interpolate_mode="bilinear")
 
-    maps, _ = GradCamAtLayer(scorer_of(network, layer="layer3"))(TILES, positive)
+    maps, _ = GradCamAtLayer(scorer_of(network, batch_size, layer="layer3"))(TILES, positive)
 
     assert expected.norm() > 0
     assert (maps - expected).norm() < 1e-4 * expected.norm()
@@ -291,6 +291,19 @@ def test_occlusion_of_a_transformer_equals_captums_ablation():
 
     assert maps.max() > 1e-3
     torch.testing.assert_close(maps, nn.functional.interpolate((-falls).relu(), SIZE_PX, mode="bilinear"))
+
+
+def test_occlusion_on_a_gpu_keeps_to_the_batch_that_its_memory_allows(monkeypatch):
+    def network(inputs):
+        sizes.add(len(inputs))
+        return inputs.std((1, 2, 3))
+
+    sizes = set()
+    monkeypatch.setattr("histoaudit.attribution.any_network.is_accelerator", lambda _: True)
+
+    Occlusion(scorer_of(network))(TILES[:2])
+
+    assert sizes == {2}
 
 
 @needs_gpu

@@ -11,7 +11,7 @@ from histoaudit.core.errors import InputError
 from histoaudit.core.schema import suggest
 from histoaudit.imaging.arrays import RGB
 from histoaudit.models.given_scorer import GivenScorer
-from histoaudit.models.passes import batch_size, in_batches
+from histoaudit.models.passes import batch_size, in_batches, is_accelerator
 
 OCCLUSION_CELLS = 7  # along each side
 
@@ -28,6 +28,12 @@ class GradCamAtLayer:
         self._scorer, self._layer = scorer, layers[name]
 
     def __call__(self, pixels: RGB | Tensor, positive: bool | None = None) -> tuple[Tensor, Tensor]:
+        size = self._scorer.batch_size or len(pixels)
+        parts = [self._in_one_pass(pixels[start : start + size], positive) for start in range(0, len(pixels), size)]
+        maps, classes = zip(*parts, strict=True)
+        return torch.cat(maps), torch.cat(classes)
+
+    def _in_one_pass(self, pixels: RGB | Tensor, positive: bool | None) -> tuple[Tensor, Tensor]:
         inputs, seen = self._scorer.inputs(pixels).requires_grad_(), list[Tensor]()
 
         def watch(module: nn.Module, given: object, output: object) -> Tensor:
@@ -47,6 +53,7 @@ class GradCamAtLayer:
         explains_positive, sign = explained_class(logits, positive, self._scorer.card.threshold_logit)
         (gradient,) = torch.autograd.grad(logits, seen[-1], sign, retain_graph=True, materialize_grads=True)
         cam = (gradient.mean(dim=(2, 3), keepdim=True) * seen[-1].detach()).sum(dim=1, keepdim=True).relu_()
+        cam = cam[: len(inputs)]  # the rest fills a batch of fixed size
         relus.guide()
         (guided,) = torch.autograd.grad(logits, inputs, sign)
         return guided * functional.interpolate(cam, inputs.shape[2:], mode="bilinear"), explains_positive
@@ -69,11 +76,13 @@ class Occlusion:
         tile, cell = torch.tensor(
             list(itertools.product(range(len(inputs)), range(OCCLUSION_CELLS**2))), device=inputs.device
         ).T
+        # On a GPU, the caller has found how many fit in memory.
+        size = len(inputs) if is_accelerator(inputs.device) else batch_size(side, inputs.device)
         occluded = [
             self._scorer.logits(
                 torch.where(numbers == cell[rows, None, None, None], paint[tile[rows]], inputs[tile[rows]])
             )
-            for rows in map(list, in_batches(range(len(tile)), batch_size(side, inputs.device)))
+            for rows in map(list, in_batches(range(len(tile)), size))
         ]
         falls = (logits[tile] - torch.cat(occluded)) * sign[tile]
         cells = falls.relu().view(-1, 1, OCCLUSION_CELLS, OCCLUSION_CELLS)

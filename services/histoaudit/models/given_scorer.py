@@ -27,6 +27,7 @@ class GivenScorer:
     def __init__(self, network: Network, card: GivenCard, device: torch.device, quick: Run | None = None) -> None:
         self.network, self.card, self.device, self._quick = network, card, device, quick
         self.is_thread_safe = isinstance(quick, FrozenNetwork)  # a user's code may keep state between its layers
+        self.batch_size = network.batch_size or card.source.batch_size  # the only one that it takes
         self.gives_logits = card.output != "probability"
         self._mean, self._std = (torch.tensor(each, device=device).view(3, 1, 1) for each in (card.mean, card.std))
 
@@ -44,7 +45,7 @@ class GivenScorer:
         return self._logits_by(self.network.run, inputs)
 
     def _logits_by(self, run: Run, inputs: Tensor) -> Tensor:
-        size = self.network.batch_size or self.card.source.batch_size or len(inputs)
+        size = self.batch_size or len(inputs)
         padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
         with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; check 'size_px' and 'batch_size'"):
             outputs = [self._table(run(part), size) for part in padded.split(size)]
