@@ -4,6 +4,7 @@ import re
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,6 +13,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -19,7 +21,7 @@ from histoaudit.api.services import connect
 from histoaudit.core.addresses import require_protected
 from histoaudit.core.calls import Call
 from histoaudit.core.client import Client
-from histoaudit.core.errors import InputError, SlideError
+from histoaudit.core.errors import CallCancelledError, HistoauditError, InputError, SlideError
 from histoaudit.core.recipes import TileRecipe
 from histoaudit.core.server import serving
 from histoaudit.core.settings import Settings
@@ -133,6 +135,24 @@ def test_a_call_frees_its_networks_without_the_garbage_collector(client, store, 
         client.call(ScoreTilesRequest(models=[model], tiles=listed))
         client.call(ExplainTilesRequest(model=model, tiles=listed))
         until(lambda: networks() == before, timeout_s=10)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("failure", [torch.OutOfMemoryError, CallCancelledError, ValueError])
+def test_a_failed_call_frees_its_network_too(client, store, tiles, failure, monkeypatch):
+    networks = []
+
+    def step(learner, *_):
+        networks.append(weakref.ref(learner.network))
+        raise failure("stopped")
+
+    monkeypatch.setattr("histoaudit.training.steps.Learner.step", step)
+    gc.disable()
+    try:
+        with pytest.raises(HistoauditError):
+            client.call(train_request(store, tiles, epochs=1))
+        until(lambda: networks[0]() is None, timeout_s=10)
     finally:
         gc.enable()
 

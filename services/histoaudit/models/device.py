@@ -1,6 +1,7 @@
 """Runs work on the process's CPU cores or GPU, one job at a time."""
 
 import contextvars
+import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import TypeVar
@@ -46,4 +47,9 @@ def _run(job: Callable[[torch.device], Result], device: torch.device, threads: i
     use_threads(threads)
     reuse_large_buffers()
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):
-        return job(device)
+        try:
+            return job(device)
+        except Exception as error:
+            # An error lingers until a full garbage collection, and would keep the job's tensors from the next job.
+            traceback.clear_frames(error.__traceback__)
+            raise
