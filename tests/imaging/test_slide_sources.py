@@ -145,6 +145,15 @@ def test_each_file_of_a_folder_is_one_tile_or_is_counted(tiles, tmp_path):
     np.testing.assert_equal(list(tiles_in(tiled.table).values()), tiles[:10])
 
 
+def test_a_tile_whose_name_is_not_utf_8_is_kept(tiles, tmp_path):
+    folder = write_tile_folder(tmp_path / "case", tiles[:1])
+    (folder / "tile_0.png").rename(folder / os.fsdecode("côlon.png".encode("latin-1")))
+
+    (tiled,) = tile_slides([folder], tmp_path, size_px=128, slide_mpp=0.504, **EXACT)
+
+    assert pd.read_parquet(tiled.table)["file"].tolist() == [r"c\xf4lon.png"]
+
+
 @pytest.mark.parametrize(("size_px", "slide_mpp", "count"), [(64, 0.25, 11), (64, 0.5, 44), (60, 0.2325, 11)])
 def test_a_folders_tiles_are_reduced_or_divided_but_never_joined(size_px, slide_mpp, count, tiles, tmp_path):
     folder = write_tile_folder(tmp_path / "case", tiles, ".jpg")

@@ -1,5 +1,6 @@
 """Tiles a slide straight into a Parquet file of the user's."""
 
+import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import Executor
@@ -47,7 +48,7 @@ def export_tiles(
                 label = labels[tile.y_level0 // grid.side_level0_px, tile.x_level0 // grid.side_level0_px]
                 row = {"x": tile.x_level0, "y": tile.y_level0, "image": tile.image, "label": label}
                 number = slide.tile_file_at(tile.x_level0, tile.y_level0) if slide.tile_files else None
-                yield row if number is None else row | {"file": slide.tile_files[number]}
+                yield row if number is None else row | {"file": _as_text(slide.tile_files[number])}
         if not counts[KEPT]:
             raise SlideError(
                 f"has no usable tile ({', '.join(sorted(counts))}). Check that it shows H&E tissue.",
@@ -80,6 +81,11 @@ def _opened(path: Address) -> Iterator[Slide]:
             yield slide
     except SlideError as error:
         raise SlideError(f"{path}: {error}", error.reason) from None
+
+
+def _as_text(file_name: str) -> str:
+    """Parquet's text is UTF-8, which a file's name need not be."""
+    return os.fsencode(file_name).decode(errors="backslashreplace")
 
 
 def _labels(slide: Slide, grid: Grid, annotation: Path | None) -> np.ndarray:
