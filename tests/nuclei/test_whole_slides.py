@@ -111,6 +111,28 @@ def test_a_slide_is_segmented_in_level_0_pixels_and_its_glass_is_empty(tmp_path,
     assert file.instances is None
 
 
+def test_no_thread_reads_on_when_the_outlines_cannot_be_written(tmp_path, monkeypatch):
+    def blocks(*_):
+        try:
+            yield Shapes(np.array([shapely.box(0, 0, 9, 9)]), np.zeros(1, np.uint8))
+        finally:
+            stopped.append(True)
+
+    def write(file, features, **_):
+        next(features)
+        raise KeyboardInterrupt
+
+    stopped = []
+    Image.new("RGB", (99, 99), "pink").save(tmp_path / "a.png")
+    monkeypatch.setattr(export, "segment_slide", blocks)
+    monkeypatch.setattr(export, "write_geojson", write)
+
+    with pytest.raises(KeyboardInterrupt) as held:  # as Python holds it until it exits
+        segment_nuclei([tmp_path / "a.png"], tmp_path / "out", slide_mpp=0.25)
+
+    assert stopped, held
+
+
 def test_bad_images_are_named_and_do_not_stop_the_others(tmp_path):
     Image.fromarray(consep("train_1", 100).pixels).save(good := tmp_path / "good.png")
     (bad := tmp_path / "bad.jpg").write_text("no image")

@@ -1,8 +1,9 @@
 """Segments an image or a slide straight into files of the user's."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def export_nuclei(
     geojson, png = _outputs(path, folder)
     counts: Counter[str] = Counter()
 
-    def features() -> Iterator[Feature]:
+    def features() -> Generator[Feature]:
         for found in segment_slide(slide, mpp, segmenter, pool, threads, on_progress):
             first, numbers = counts.total() + 1, found.types.tolist()
             counts.update(("", *segmenter.types)[number] for number in numbers)
@@ -82,8 +83,8 @@ def export_nuclei(
             require_fine_enough(mpp := pixel_size(slide, slide_mpp))
             fits = slide.width_px * slide.height_px <= MAX_PIXELS_AT_ONCE
             instances = np.zeros((slide.height_px, slide.width_px), np.int32) if fits else None
-            with atomic_write(geojson) as file:
-                write_geojson(file, features(), origin_px=slide.origin_px)
+            with atomic_write(geojson) as file, closing(features()) as nuclei:  # before the slide is closed
+                write_geojson(file, nuclei, origin_px=slide.origin_px)
     except InputError as error:
         raise type(error)(f"{path}: {error}", error.reason) from None
     if instances is None or counts.total() > MAX_PNG_NUCLEI:
