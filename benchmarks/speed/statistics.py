@@ -47,14 +47,16 @@ def _same_interval(ours: tuple[float, float], theirs: tuple[float, float]) -> st
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    for count, threads, target in ((SCORES, 1, 15), (SCORES, 2, 15), (SCORES // 100, 1, None)):
+    cases = (SCORES, 1, 15, 3), (SCORES, 2, 15, 1), (SCORES // 100, 1, None, 3), (10 * SCORES, 1, None, 1)
+    for count, threads, target, turns in cases:
         yield compare(
             "1,000 AUROC bootstraps",
-            f"{count:,} scores",
+            f"{count:,} scores" + (", one turn" if turns == 1 else ""),
             warm(our_bootstrap, count, warm_up=False),
             "rapidstats",
             warm(rapidstats_bootstrap, count, warm_up=False),
             _same_interval,
             target,
             threads,
+            turns,
         )

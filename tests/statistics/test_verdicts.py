@@ -241,6 +241,14 @@ def test_a_nuisance_convicts_only_if_it_was_declared():
     assert verdict(claim(relies_on="nuclei", nuisances=["stain"]), reads_stain) == ("deceptive", "reads_nuisance")
 
 
+def test_a_declared_nuisance_that_was_not_edited_is_an_open_question():
+    result = audit(claim(nuisances=["ink"]), replace(evidence(), edits=None))
+
+    ink = check(result, "nuisance", "ink")
+    assert (ink.required, ink.outcome, ink.reason_code) == (True, "not_run", "missing_input")
+    assert ink.remedy in result.missing
+
+
 def hidden_shortcut(values):
     """The model reads only `values`, which go with the label. Site is innocent."""
     rng = np.random.default_rng(0)

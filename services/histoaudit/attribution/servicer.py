@@ -27,7 +27,7 @@ from histoaudit.models.networks import Scorer, new_network
 from histoaudit.v1 import attribution_pb2 as pb
 from histoaudit.v1 import attribution_pb2_grpc as rpc
 
-ATTRIBUTION = Stage("attribution", version=2)
+ATTRIBUTION = Stage("attribution", version=3)
 POSITIVE_BY_CLASS = {
     pb.EXPLAINED_CLASS_UNSPECIFIED: None,
     pb.EXPLAINED_CLASS_POSITIVE: True,

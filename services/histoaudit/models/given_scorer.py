@@ -47,7 +47,8 @@ class GivenScorer:
     def _logits_by(self, run: Run, inputs: Tensor) -> Tensor:
         size = self.batch_size or len(inputs)
         padded = torch.cat([inputs, inputs[:1].expand(-len(inputs) % size, -1, -1, -1)])  # a copy, which it may change
-        with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; check 'size_px' and 'batch_size'"):
+        remedy = "check 'size_px' and 'batch_size'" + ("" if inputs.is_cpu else ", or set HISTOAUDIT_DEVICE=cpu")
+        with as_users_fault(f"failed on {size} tiles of {inputs.shape[2]} px; {remedy}"):
             outputs = [self._table(run(part), size) for part in padded.split(size)]
         return self._log_odds(torch.cat(outputs)[: len(inputs)]).float()
 

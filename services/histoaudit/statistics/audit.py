@@ -14,7 +14,7 @@ from histoaudit.statistics.fold_offsets import fold_offsets
 from histoaudit.statistics.gates import UNKNOWN_OVERLAP, failed_gate, find_copies
 from histoaudit.statistics.jackknife import Estimate, proportion_interval
 from histoaudit.statistics.masking import with_masking
-from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance, without_pixels
+from histoaudit.statistics.nuisance import NuisanceRemoved, nuisance, without_edits, without_pixels
 from histoaudit.statistics.performance import performance, profile
 from histoaudit.statistics.skill import skill_of
 from histoaudit.statistics.strata import Strata, crossed, stratify
@@ -101,7 +101,10 @@ class Examination:
         challenges = [offsets.doubted(decided(each, context)) for each in prepared]
         challenges += [feature_of(edits, context, evidence.from_feature_files)] if claim.relies_on else []
         challenges += [each.decide(context) for each in nuisances]
-        challenges += without_pixels(claim.nuisances) if evidence.from_feature_files else []
+        if evidence.from_feature_files:
+            challenges += without_pixels(claim.nuisances)
+        elif edits is None:
+            challenges += without_edits(claim.nuisances)
         measured = (
             []
             if evidence.slides is None

@@ -72,6 +72,13 @@ def nuisance(name: Nuisance, unedited: Estimate, sham: Estimate, removed: Estima
     return NuisanceRemoved(name, SkillLost.paired(sham, sham - removed), SETTINGS[name], unedited.value, declared)
 
 
+def without_edits(declared: Sequence[Nuisance]) -> list[Check]:
+    remedy = "Scores of the edited tiles."
+    return [
+        not_run("nuisance", name, "missing_input", f"The {name} was not edited.", remedy=remedy) for name in declared
+    ]
+
+
 def without_pixels(declared: Sequence[Nuisance]) -> list[Check]:
     """A head on feature files may read stain as well as any model, and nothing could show it."""
     return [
