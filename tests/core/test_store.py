@@ -105,6 +105,52 @@ def test_large_images_are_read_back_by_range(any_store):
     assert [packed[row] for row in (4, 0, 3)] == [images[4], images[0], images[3]]
 
 
+def packs_of(store, count, most_bytes):
+    """Images of any length in two packs, and their locators."""
+    rng = np.random.default_rng(0)
+    images = [rng.bytes(length) for length in rng.integers(1, most_bytes, 2 * count)]
+    rows = [{"x": 0, "y": 0, "image": image} for image in images]
+    return images, pd.concat([put_pack(store, half, "tile", None)[1] for half in (rows[:count], rows[count:])])
+
+
+def test_any_choice_of_images_is_read_right_in_any_order(store):
+    images, locators = packs_of(store, 20, 200_000)
+    stretches = st.lists(st.builds(range, st.integers(0, 39), st.integers(1, 40), st.integers(1, 3)), max_size=4)
+
+    @given(stretches, st.lists(st.integers(0, 1000)))
+    def check(listed, jumps):
+        chosen = [0, *(row for stretch in listed for row in stretch)]
+        packed = PackedImages(store, locators.iloc[chosen], "tile")
+        order = [*(each % len(chosen) for each in jumps), *range(len(chosen))]
+        assert [packed[row] for row in order] == [images[chosen[row]] for row in order]
+
+    check()
+
+
+def test_reading_in_order_takes_few_requests_and_reading_at_random_few_bytes(store):
+    images, locators = packs_of(store, 1000, 40_000)
+
+    def requests_for(rows):
+        with mock.patch.object(store, "get_range", wraps=store.get_range) as get_range:
+            packed = PackedImages(store, locators, "tile")
+            assert [packed[row] for row in rows] == [images[row] for row in rows]
+        return [call.args[2] for call in get_range.call_args_list]
+
+    assert len(requests_for(range(2000))) < 50
+    assert sum(requests_for(np.random.default_rng(0).permutation(2000).tolist())) < 2 * sum(map(len, images))
+
+
+def test_a_changed_byte_inside_a_span_is_noticed(store, tmp_path):
+    key, locators = put_pack(store, [{"x": 0, "y": 0, "image": b"tile %d" % n} for n in range(3)], "tile", SLIDE)
+    path = tmp_path / "store" / key
+    path.write_bytes(path.read_bytes().replace(b"tile 2", b"tile 3"))
+    packed = PackedImages(store, locators, "tile")
+
+    assert [packed[0], packed[1]] == [b"tile 0", b"tile 1"]
+    with pytest.raises(StoreError, match="damaged"):
+        packed[2]
+
+
 def test_a_stage_runs_again_only_when_something_changed(store, tmp_path):
     def run(version=1, source="a", size=1):
         return Stage("toy", version).run_once(
