@@ -16,7 +16,7 @@ from histoaudit.core.errors import InputError, NotFoundError
 from histoaudit.core.files import PARTIAL_NAME
 from histoaudit.core.garbage import HALF_WRITTEN, Collected, collect
 from histoaudit.core.parallel import map_ahead
-from histoaudit.core.references import needed_by
+from histoaudit.core.references import reached_from
 from histoaudit.core.registry import Registry
 from histoaudit.core.repair import keys_of_model
 from histoaudit.core.runs import RUNS, UNFINISHED, kept_runs
@@ -100,7 +100,11 @@ def verify_store(folder: Folder = None) -> Verified:
     store, checked, checked_bytes, damaged = _open_store(folder), 0, 0, []
     # Not all that a model's card names: its starting weights stay behind in its run's store.
     of_models = {model.name: set(keys_of_model(store, model)) for model in Registry(store).intact()}
-    unseen = needed_by(store, store.keys(RUNS)).union(*of_models.values())
+    unseen: set[str] = set()
+    for run in (runs := store.keys(RUNS)):
+        for key in reached_from(store, run, unseen):
+            unseen.add(key)
+    unseen = unseen.difference(runs).union(*of_models.values())
 
     def is_damaged(blob: Blob) -> tuple[Blob, bool]:
         return blob, not store.is_intact(blob.key) and (blob.key.endswith(SECRET_FILE) or store.exists(blob.key))

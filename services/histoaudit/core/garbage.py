@@ -16,7 +16,7 @@ from histoaudit.core.calls import current_call
 from histoaudit.core.errors import StoreError
 from histoaudit.core.files import PARTIAL_NAME
 from histoaudit.core.operations import STARTED_FOLDER, StoredOperation
-from histoaudit.core.references import UNREADABLE, named_in
+from histoaudit.core.references import reached_from
 from histoaudit.core.runs import RUNS, UNFINISHED
 from histoaudit.core.slide_files import KnownDigest
 from histoaudit.core.stages import CHECKPOINTS, Manifest
@@ -113,20 +113,14 @@ class _Collection:
                     self._follow(record, must_be_whole=False)
 
     def _follow(self, root: str, must_be_whole: bool) -> None:
-        waiting = [root]
-        while waiting:
-            if (key := waiting.pop()) in self._needed:
-                continue
+        def on_unreadable(error: StoreError) -> None:
+            if must_be_whole and error.reason != "missing_object":
+                raise StoreError(
+                    f"Nothing was removed, since what {root} needs is unknown. {error}", "damaged_record"
+                ) from None
+
+        for key in reached_from(self._store, root, self._needed, on_unreadable):
             self._keep(key, self._needed)
-            try:
-                waiting += named_in(self._store, key)
-            except StoreError as error:
-                if error.reason not in UNREADABLE:
-                    raise
-                if must_be_whole and error.reason != "missing_object":
-                    raise StoreError(
-                        f"Nothing was removed, since what {root} needs is unknown. {error}", "damaged_record"
-                    ) from None
 
     def _keep(self, key: str, marks: _Marks) -> None:
         marks.add(key)

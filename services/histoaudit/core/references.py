@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterator
 
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import StoreError
@@ -12,7 +12,7 @@ from histoaudit.core.store import CAN_BE_REMADE, KEY_IN_TENANT, Store, check_for
 UNREADABLE = (*CAN_BE_REMADE, "damaged_record")  # reasons
 
 
-def named_in(store: Store, key: str) -> list[str]:
+def _named_in(store: Store, key: str) -> list[str]:
     """A manifest needs its objects. Its inputs only name it."""
     if not key.endswith(".json"):
         return []
@@ -25,16 +25,18 @@ def named_in(store: Store, key: str) -> list[str]:
     return [found[0] for found in re.finditer(f"{store.tenant}/{KEY_IN_TENANT.pattern}", text)]
 
 
-def needed_by(store: Store, roots: Iterable[str]) -> set[str]:
-    """At any depth, as far as the records on the way can be read."""
-    needed: set[str] = set()
-    waiting = list(roots)
+def reached_from(
+    store: Store, root: str, seen: Container[str], on_unreadable: Callable[[StoreError], None] = lambda _: None
+) -> Iterator[str]:
+    """The root and what it needs at any depth, but for what is `seen`. The caller adds each key to that as it comes."""
+    waiting = [root]
     while waiting:
+        if (key := waiting.pop()) in seen:
+            continue
+        yield key
         try:
-            waiting += (found := set(named_in(store, waiting.pop())) - needed)
+            waiting += _named_in(store, key)
         except StoreError as error:
             if error.reason not in UNREADABLE:
                 raise
-        else:
-            needed |= found
-    return needed
+            on_unreadable(error)
