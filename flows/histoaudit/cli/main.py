@@ -23,7 +23,7 @@ from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.files import NO_ROOM, write_failed
 
 # These leave little garbage, and searching for it is a fifth of their start-up.
-SELDOM_COLLECTING, OBJECTS_BETWEEN_COLLECTIONS = ("tile", "predict"), 50_000
+SELDOM_COLLECTING, OBJECTS_BETWEEN_COLLECTIONS = ("tile", "predict"), 200_000
 
 app = typer.Typer(
     help="Tells whether a pathology model uses real biology or a shortcut.",
@@ -163,7 +163,6 @@ def tile(
     reference: Annotated[str | None, typer.Option(metavar="FILE", help="A tile or slide to normalise to.")] = None,
 ) -> None:
     """Cut slides into tiles, and write one Parquet file for each."""
-    gc.set_threshold(200_000)  # tiling leaves little garbage, and searching for it is a quarter of the start-up
     from histoaudit.api import tile_slides
     from histoaudit.cli.display import ProgressBars, print_tiled
 
