@@ -27,7 +27,7 @@ RELEASE = $(shell git tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
 
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools images test-images nuclei bench bench-gpu test-gpu bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
+.PHONY: install demo paper test test-slow fuzz lint lint-protos export-protos stubs check-stubs tools images test-images nuclei bench bench-long bench-gpu test-gpu bench-limits bench-gateway chaos calibrate calibrate-scores calibrate-bags calibrate-pixels lock
 
 install: $(INSTALLED)
 
@@ -110,8 +110,11 @@ nuclei: $(SEGMENTER)
 $(SEGMENTER): | install
 	$(BIN)/histoaudit nuclei train ../shared/data/nuclei/consep/index.csv --types other,inflammatory,epithelial,spindle --out $@
 
-bench: install $(PEERS)
+bench: install tools $(PEERS)
 	$(BIN)/python -m benchmarks.speed --write $(PARTS)
+
+bench-long: install
+	$(BIN)/python -m benchmarks.speed --write sampling fan_out
 
 # Their other dependencies are the product's too.
 $(PEERS): | install

@@ -12,6 +12,7 @@ from benchmarks.calibration.publish import fill_in, table
 from benchmarks.speed.harness import ROOT, Row, Turn
 
 PARTS = ("tiling", "networks", "scoring", "training", "statistics", "audit", "scale")
+LONG_PARTS = ("sampling", "fan_out")  # they have no peer, and run only when named
 HEADINGS = ("Stage", "Case", "Cores", "histoaudit", "Peer", "Ratio", "Target", "Equal output")
 PAGE = ROOT / "docs" / "performance.md"
 
@@ -39,7 +40,7 @@ def run_part(part: str) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of: {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"some of: {', '.join(PARTS + LONG_PARTS)}")
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     options, status = parser.parse_args(), 0
     print(*HEADINGS, sep=" | ")

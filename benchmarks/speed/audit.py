@@ -1,4 +1,4 @@
-"""A whole audit of a given model, and what each of its three savings gains."""
+"""A whole audit of a given model, and what its light segmenter gains."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,7 +12,6 @@ from benchmarks.speed.harness import CORES, HISTOAUDIT, Row, Turn, measure, scri
 
 STAGE = "Audit of a given ResNet-18"
 HOVERNET_SAMPLE_PX = 164  # exactly 2 x 2 of its windows at 20x, so that none of its work is wasted
-EVERY_TILE = 1000
 MAX_MEDIAN_LOGIT_GAP, MAX_AUROC_GAP = 0.05, 0.02
 
 
@@ -30,7 +29,7 @@ def hovernet_on_a_sample() -> Callable[[], object]:
     return lambda: len(segmenter.segment(pixels, 0.5))
 
 
-def _run(study: Path) -> Turn:
+def run_audit(study: Path) -> Turn:
     def read(out: Path) -> tuple[dict, pd.DataFrame]:
         return json.loads((out / "audit.json").read_text())["audits"][0], pd.read_parquet(out / "scores.parquet")
 
@@ -51,14 +50,6 @@ def _same_scores(ours: tuple[dict, pd.DataFrame], theirs: list[pd.DataFrame]) ->
     return f"Same tiles; median logit within {gap:.3f}, masked AUROC within {masked_gap:.3f}"
 
 
-def _same_verdict(sampled: dict, whole: dict) -> str:
-    pairs = list(zip(sampled["checks"], whole["checks"], strict=True))
-    gap = max(abs(a["skill_lost"]["value"] - b["skill_lost"]["value"]) for a, b in pairs if a["skill_lost"])
-    same = sum(a["outcome"] == b["outcome"] for a, b in pairs)
-    assert sampled["verdict"] == whole["verdict"], (sampled["reason"], whole["reason"])
-    return f"Both {whole['verdict']}; {same} of {len(pairs)} checks end alike; skill lost within {gap:.3f}"
-
-
 def rows(scratch: Path) -> Iterator[Row]:
     from benchmarks.speed import audit_cohort, plain_audit
 
@@ -66,8 +57,8 @@ def rows(scratch: Path) -> Iterator[Row]:
         return [pd.read_parquet(out / f"{name}.parquet") for name in ("scores", "edits")]
 
     audit_cohort.write_cohort(scratch)
-    ours = _run(audit_cohort.write_study(scratch, "default.yaml"))
-    audit, scores = ours.output
+    ours = run_audit(audit_cohort.write_study(scratch, "default.yaml"))
+    _, scores = ours.output
 
     def row(case: str, peer_name: str, peer: Turn, target: float | None, agreement: str = "") -> Row:
         return Row(STAGE, case, len(CORES), ours, peer_name, peer, peer.seconds / ours.seconds, target, agreement)
@@ -75,9 +66,6 @@ def rows(scratch: Path) -> Iterator[Row]:
     plain = measure(whole_process(lambda out: script(plain_audit.audit, scratch, out), read_plain), turns=1)
     case = f"{len(scores):,} tiles of {plain_audit.TILE_PX} px; same segmenter and sample"
     yield row(case, "Plain loop", plain, 1.5, _same_scores(ours.output, plain.output))
-
-    whole = _run(audit_cohort.write_study(scratch, "whole.yaml", masking_tiles=EVERY_TILE, saliency_tiles=EVERY_TILE))
-    yield row("The gain of sampling", "histoaudit on every tile", whole, None, _same_verdict(audit, whole.output[0]))
 
     hovernet = measure(warm(hovernet_on_a_sample, warm_up=False), turns=1)
     tile_s = hovernet.seconds * (plain_audit.TILE_PX / HOVERNET_SAMPLE_PX) ** 2

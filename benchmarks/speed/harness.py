@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ CORES = sorted(os.sched_getaffinity(0))
 THREAD_VARIABLES = ("HISTOAUDIT_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VIPS_CONCURRENCY")
 HISTOAUDIT = (sys.executable, "-m", "histoaudit.cli")
 MEMORY_POLL_S = 0.1
+A_TENTH_SLOWER = 1 / 1.1  # as a ratio
 
 
 @dataclass(frozen=True)
@@ -70,19 +71,20 @@ def compare(
         mine, theirs = zip(*[(our_turn(), peer_turn()) for _ in range(turns)], strict=True)
         agreement = agree(mine[-1].output, theirs[-1].output)
     ratio = statistics.median(b.seconds / a.seconds for a, b in zip(mine, theirs, strict=True))
+    case += ", one turn" if turns == 1 else ""
     return Row(stage, case, threads, _typical(mine), peer_name, _typical(theirs), ratio, target, agreement)
 
 
 def measure(contender: Contender, threads: int = len(CORES), turns: int = 3) -> Turn:
     """One contender alone, for a row that is put together from parts."""
     with on_cores(threads), contender() as turn:
-        taken = [turn() for _ in range(turns)]
-    typical = _typical(taken)
-    return Turn(typical.seconds, typical.peak_bytes, taken[-1].output)
+        return _typical([turn() for _ in range(turns)])
 
 
-def _typical(turns: Any) -> Turn:
-    return Turn(statistics.median(each.seconds for each in turns), max(each.peak_bytes for each in turns))
+def _typical(turns: Sequence[Turn]) -> Turn:
+    """With the last output."""
+    seconds, peak = statistics.median(each.seconds for each in turns), max(each.peak_bytes for each in turns)
+    return Turn(seconds, peak, turns[-1].output)
 
 
 @contextmanager

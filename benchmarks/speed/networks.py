@@ -8,11 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed import network_peers as peers
-from benchmarks.speed.harness import (
-    Row,
-    compare,
-    warm,
-)
+from benchmarks.speed.harness import Row, compare, warm
 
 TILES, WARM_UP_TILES = 200, 4
 MAX_GAP_IN_SD = 1e-3  # on the same pixels
@@ -29,12 +25,11 @@ class Network:
     explained_tiles: int
     target_alone: float
     target_of_slide: float
-    slide_turns: int
 
 
 NETWORKS = (
-    Network("ShuffleNet", "shufflenet_v2", "shufflenet_v2_x1_0", 24, TILES, 2.2, 3, 3),
-    Network("ResNet-18", "resnet18", "resnet18", 8, 50, 1.4, 1.5, 1),
+    Network("ShuffleNet", "shufflenet_v2", "shufflenet_v2_x1_0", 24, TILES, 2.2, 3),
+    Network("ResNet-18", "resnet18", "resnet18", 8, 50, 1.4, 1.5),
 )
 
 
@@ -126,17 +121,18 @@ def _alone(network: Network, weights, tiles, scratch) -> Iterator[Row]:
         jobs = (ours, weights, path), (peer, network.torchvision_name, weights, path)
         is_long = options.get("turns") == 1
         mine, theirs = (warm(warmed, *job, warm_up=False) if is_long else warm(*job) for job in jobs)
-        return compare(stage, f"{case}, one turn" if is_long else case, mine, peer_name, theirs, agree, **options)
+        return compare(stage, case, mine, peer_name, theirs, agree, **options)
 
     few, target = tiles[: network.few_tiles], network.target_alone
-    small = few.reshape(-1, 8, 64, 8, 64, 3).swapaxes(2, 3).reshape(-1, 64, 64, 3)
     for pixels, name, peer, options in (
         (tiles, "eager torch", peers.eager, {"target": target, "turns": 1}),
         (few, "eager torch", peers.eager, {"target": target, "threads": 1}),
         (few, "ONNX Runtime", peers.onnx_runtime, {}),
-        (small, "eager torch", peers.eager, {}),
     ):
         yield row("The network alone", pixels, our_scores, name, peer, _same_scores, **options)
+    if network is NETWORKS[0]:
+        small = few.reshape(-1, 8, 64, 8, 64, 3).swapaxes(2, 3).reshape(-1, 64, 64, 3)
+        yield row("The network alone", small, our_scores, "eager torch", peers.eager, _same_scores)
     explained = tiles[: network.explained_tiles]
     yield row(
         "Guided Grad-CAM", explained, our_maps, "captum", peers.captum, _same_maps, target=SALIENCY_TARGET, turns=1

@@ -1,6 +1,5 @@
 """From a slide to its score: through Python, the command and the gateway."""
 
-import dataclasses
 import json
 import os
 import tempfile
@@ -14,6 +13,7 @@ import psutil
 
 from benchmarks.speed import network_peers as peers
 from benchmarks.speed.harness import (
+    A_TENTH_SLOWER,
     CORES,
     HISTOAUDIT,
     Row,
@@ -92,20 +92,11 @@ def _same_slide(*outputs) -> str:
     return f"Same {len(ours)} tiles, scores {gap:.3f} SD apart"
 
 
-def _in_python(network: Network, weights, environment, path, small_path) -> tuple[Row, np.ndarray]:
-    """Also the peer's scores."""
-    expected = []
-
-    def agree(ours, theirs):
-        expected.append(theirs)
-        return _same_slide(ours, theirs)
-
+def _in_python(network: Network, weights, environment, path, small_path) -> Row:
     ours = warm(our_predict, environment, network.name, path, small_path, warm_up=False)
     peer = warm(peers.warmed_slide_scorer, network.torchvision_name, weights, path, small_path, warm_up=False)
-    case = _case(network, "Python, after start-up", network.slide_turns)
-    return compare(STAGE, case, ours, PEER, peer, agree, network.target_of_slide, turns=network.slide_turns), expected[
-        0
-    ]
+    case = f"{network.title}, Python, after start-up"
+    return compare(STAGE, case, ours, PEER, peer, _same_slide, network.target_of_slide)
 
 
 def _by_command(network: Network, weights, environment, path, case, turns, target=None, every_nth_row=1) -> Row:
@@ -123,57 +114,64 @@ def _by_command(network: Network, weights, environment, path, case, turns, targe
     theirs = network.torchvision_name, weights, path, every_nth_row
     peer = scaled_up(whole_process(lambda out: script(peers.score_slide, *theirs, out), read_peer))
     name = PEER + (f", scaled from 1 row in {every_nth_row}" if every_nth_row > 1 else "")
-    return compare(STAGE, _case(network, case, turns), ours, name, peer, agree, target, turns=turns)
+    return compare(STAGE, f"{network.title}, {case}", ours, name, peer, agree, target, turns=turns)
 
 
-def _case(network: Network, case: str, turns: int) -> str:
-    return f"{network.title}, {case}" + (", one turn" if turns == 1 else "")
-
-
-def _at_gateway(served, store: str, in_python: dict, path, small_path) -> Iterator[Row]:
+@contextmanager
+def _serving(served) -> Iterator[None]:
     try:
         with on_cores(len(CORES)):
             served.start()
-        for network, (row, expected) in in_python.items():
-            turn = measure(through_gateway(served, network.name, path, small_path), turns=network.slide_turns)
-            yield dataclasses.replace(
-                row,
-                case=row.case.replace("Python", f"gateway on {store}"),
-                ours=dataclasses.replace(turn, output=None),
-                ratio=row.peer.seconds / turn.seconds,
-                agreement=_same_slide(turn.output, expected),
-            )
+        yield
     finally:
         served.stop()
 
 
-def rows(scratch: Path, held_aside=True, networks=NETWORKS) -> Iterator[Row]:
-    """The first network, the quickest, shows most of what lies around it, so it has the further rows."""
-    from benchmarks.speed.slides import SMALL_TILES, slide
+def _beside(stage: str, case: str, ours: Turn, peer_name: str, peer: Turn, target: float) -> Row:
+    """Of turns that were taken apart."""
+    ratio = peer.seconds / ours.seconds
+    return Row(stage, case, len(CORES), ours, peer_name, peer, ratio, target, _same_slide(ours.output, peer.output))
+
+
+def rows(scratch: Path, held_aside=True) -> Iterator[Row]:
+    """The quickest network shows most of what lies around it, so it has the further rows."""
+    from benchmarks.speed.slides import SMALL_TILES, USUAL_TILES, slide
     from histoaudit.core.recipes import TileRecipe
     from tests.support.gateway import TENANT, Gateway
     from tests.support.servers import empty_bucket, running_minio
 
-    path, warm_up_path, small, large = (
-        slide(tiles=count, held_aside=held_aside) for count in (TILES, WARM_UP_TILES, SMALL_TILES, 10 * TILES)
+    path, warm_up, small, usual, large = (
+        slide(tiles=count, held_aside=held_aside)
+        for count in (TILES, WARM_UP_TILES, SMALL_TILES, USUAL_TILES, 10 * TILES)
     )
-    tiles, served, modules, in_python = tiles_of(path, scratch, TILES), Gateway(scratch, {}), {}, {}
+    (quick, slow), tiles, served = NETWORKS, tiles_of(path, scratch, TILES), Gateway(scratch, {})
     environment = {"HISTOAUDIT_STORE": served.env["HISTOAUDIT_STORE"], "HISTOAUDIT_TENANT": TENANT}
-    for network in networks:
-        modules[network] = write_network(network, tiles, weights := scratch / f"{network.name}.safetensors")
-        served.register(network.name, recipe=TileRecipe(), network=(network.name, modules[network]))
-        job = network, weights, environment
-        in_python[network] = _in_python(*job, path, warm_up_path)
-        yield in_python[network][0]
-        yield _by_command(*job, path, "command", network.slide_turns, network.target_of_slide)
-        if network is networks[0]:
-            yield _by_command(*job, small, "command, a small slide", 3)
-            yield _by_command(*job, large, "command, ten times the tissue", 1, every_nth_row=8)
-    yield from _at_gateway(served, "a folder", in_python, path, warm_up_path)
+    weights = {network: scratch / f"{network.name}.safetensors" for network in NETWORKS}
+    modules = {network: write_network(network, tiles, weights[network]) for network in NETWORKS}
+    for network, module in modules.items():
+        served.register(network.name, recipe=TileRecipe(), network=(network.name, module))
 
+    job = quick, weights[quick], environment
+    yield _by_command(*job, path, "command", 3, quick.target_of_slide)
+    yield _by_command(slow, weights[slow], environment, path, "command", 1, slow.target_of_slide)
+    yield _by_command(*job, small, "command, a small slide", 3)
+    yield _by_command(*job, large, "command, ten times the tissue", 1, every_nth_row=8)
+    yield (in_python := _in_python(*job, path, warm_up))
+
+    def on_the_usual_slide(gateway, store: str) -> Row:
+        turn = measure(through_gateway(gateway, quick.name, usual, warm_up), turns=1)
+        case = f"{quick.title}, the usual slide, on {store}, one turn"
+        return _beside("The gateway", case, turn, "Python", direct, A_TENTH_SLOWER)
+
+    direct = measure(warm(our_predict, environment, quick.name, usual, warm_up, warm_up=False), turns=1)
+    with _serving(served):
+        turn = measure(through_gateway(served, quick.name, path, warm_up))
+        case = in_python.case.replace("Python", "gateway")
+        yield _beside(STAGE, case, turn, PEER, in_python.peer, quick.target_of_slide)
+        yield on_the_usual_slide(served, "a folder")
     (folder := scratch / "minio").mkdir()
     with running_minio(folder) as minio:
         served = Gateway(folder, {f"HISTOAUDIT_{name.upper()}": value for name, value in empty_bucket(*minio).items()})
-        first = networks[0]
-        served.register(first.name, recipe=TileRecipe(), network=(first.name, modules[first]))
-        yield from _at_gateway(served, "MinIO", {first: in_python[first]}, path, warm_up_path)
+        served.register(quick.name, recipe=TileRecipe(), network=(quick.name, modules[quick]))
+        with _serving(served):
+            yield on_the_usual_slide(served, "MinIO")

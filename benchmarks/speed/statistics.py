@@ -51,7 +51,7 @@ def rows(scratch: Path) -> Iterator[Row]:
     for count, threads, target, turns in cases:
         yield compare(
             "1,000 AUROC bootstraps",
-            f"{count:,} scores" + (", one turn" if turns == 1 else ""),
+            f"{count:,} scores",
             warm(our_bootstrap, count, warm_up=False),
             "rapidstats",
             warm(rapidstats_bootstrap, count, warm_up=False),

@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.speed import tiling_parts
 from benchmarks.speed import tiling_peers as peers
 from benchmarks.speed.harness import (
-    CORES,
+    A_TENTH_SLOWER,
     HISTOAUDIT,
     Row,
     Turn,
@@ -30,7 +30,7 @@ from benchmarks.speed.harness import (
 )
 
 STAGE = "Slide to stored tiles"
-TARGET, MAX_ADDED = 5, 0.1
+TARGET = 5
 SMALL_SLIDES = 20
 COMPARED_TILES = 40
 # By the reduction. pyvips halves with other rounding, and JPEG spreads each level of difference over a block.
@@ -166,7 +166,7 @@ def _service_rows(path, warm_up_path, by_command: Tiles, scratch) -> Iterator[Ro
     with running_minio(scratch) as minio:
         for case, settings in (("gRPC, on a folder", folder), ("gRPC, on MinIO", empty_bucket(*minio))):
             served = over_grpc(path, warm_up_path, settings, scratch)
-            yield compare("Tiling service", case, served, "No gRPC, on a folder", direct, agree, 1 / (1 + MAX_ADDED))
+            yield compare("Tiling service", case, served, "No gRPC, on a folder", direct, agree, A_TENTH_SLOWER)
 
 
 def rows(scratch: Path, held_aside=True) -> Iterator[Row]:
@@ -180,20 +180,20 @@ def rows(scratch: Path, held_aside=True) -> Iterator[Row]:
     usual, small = made(), [made(tiles=SMALL_TILES, seed=seed) for seed in range(SMALL_SLIDES)]
     measure(command(small[:1]), turns=1)  # compiles the loops
     yield (first := _against_peer(f"Command, {FORMATS['jpeg'].title}", [usual], target=TARGET))
-    yield _against_peer("One thread, two turns", [usual], target=TARGET, threads=1, turns=2)
-    yield _against_peer(FORMATS["ycbcr"].title, [made("ycbcr")], every_nth_row=3)
-    yield _against_peer(f"{FORMATS['jpeg2000'].title}, one turn", [made("jpeg2000")], "OpenSlide", 3, turns=1)
-    yield _against_peer(f"{FORMATS['40x'].title}, one turn", [made("40x")], "pyvips", 3, factor=2, turns=1)
+    yield _against_peer("One thread", [usual], target=TARGET, threads=1, turns=1)
+    yield _against_peer(FORMATS["ycbcr"].title, [made("ycbcr")], every_nth_row=3, turns=1)
+    yield _against_peer(FORMATS["jpeg2000"].title, [made("jpeg2000")], "OpenSlide", 3, turns=1)
+    yield _against_peer(FORMATS["40x"].title, [made("40x")], "pyvips", 3, factor=2, turns=1)
     yield _against_peer("A small slide", small[:1])
-    yield _against_peer(f"{SMALL_SLIDES} small slides", small)
-    yield _against_peer("Ten times the tissue, one turn", [made(tiles=10 * USUAL_TILES)], every_nth_row=15, turns=1)
+    yield _against_peer(f"{SMALL_SLIDES} small slides", small, turns=1)
+    yield _against_peer("Ten times the tissue", [made(tiles=10 * USUAL_TILES)], every_nth_row=15, turns=1)
 
-    by_command, by_python = measure(command([usual]), turns=1), measure(python(usual), len(CORES))
+    by_command, by_python = first.ours, measure(python(usual))
     assert by_python.output == by_command.output
     yield dataclasses.replace(
         first,
         case="Python",
-        ours=dataclasses.replace(by_python, output=None),
+        ours=by_python,
         ratio=first.peer.seconds / by_python.seconds,
         agreement="The command's tiles, byte for byte",
     )
