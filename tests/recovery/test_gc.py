@@ -1,5 +1,6 @@
 """What gc removes, and what it must never touch."""
 
+import errno
 import hashlib
 import os
 import subprocess
@@ -217,6 +218,22 @@ def test_nothing_goes_while_a_runs_needs_are_unknown(store, tmp_path):
     forget_run(list_runs(tmp_path)[0].id, tmp_path)
     sweep(store)
     assert not list((tmp_path / "store" / "local").glob("slides/*"))
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+def test_nothing_goes_while_the_folder_of_runs_cannot_be_read(store, tmp_path, code):
+    run(store, tmp_path / "out", "a")
+    scandir = os.scandir
+
+    def failing(path):
+        if os.fspath(path).rstrip("/").endswith(RUNS):
+            raise OSError(code, os.strerror(code))
+        return scandir(path)
+
+    with mock.patch("os.scandir", failing), pytest.raises(StoreError, match="runs: cannot be read"):
+        sweep(store)
+
+    assert contents(store) == {b"a"}
 
 
 def test_leftovers_of_killed_processes_go_and_the_users_own_files_stay(store, tmp_path):

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -83,30 +83,25 @@ class FolderBlobs:
             raise write_failed(self.root, error, FREE_SPACE) from None
 
     def get(self, key: str, offset: int = 0, length: int | None = None) -> bytes | None:
-        try:
-            with (self.root / key).open("rb") as file:
-                file.seek(offset)
-                return file.read(length)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise StoreError(f"{self.root / key}: cannot be read ({error.strerror}).", "read_failed") from None
+        with self._unless_absent(key), (self.root / key).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+        return None
 
     def exists(self, key: str) -> bool:
-        return (self.root / key).is_file()
+        return self.written_at(key) is not None
 
     def written_at(self, key: str) -> float | None:
-        try:
+        with self._unless_absent(key):
             return (self.root / key).stat().st_mtime
-        except FileNotFoundError:
-            return None
+        return None
 
     def touch(self, key: str) -> None:
         with suppress(OSError):  # a store that is only read needs no protection from gc
             os.utime(self.root / key)
 
     def listing(self, folder: str) -> Iterator[Blob]:
-        with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
+        with self._unless_absent(folder), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     yield from self.listing(f"{folder}/{entry.name}")
@@ -121,8 +116,7 @@ class FolderBlobs:
                     Path(path).rmdir()
 
     def keys(self, folder: str) -> list[str]:
-        files = (path for path in (self.root / folder).rglob("[!.]*") if path.is_file())
-        return sorted(path.relative_to(self.root).as_posix() for path in files)
+        return sorted(blob.key for blob in self.listing(folder) if not blob.key.rpartition("/")[2].startswith("."))
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
@@ -132,6 +126,16 @@ class FolderBlobs:
         with suppress(FileNotFoundError):
             shutil.rmtree(self.root / folder)  # with what a killed writer left half written
         return count
+
+    @contextmanager
+    def _unless_absent(self, key: str) -> Iterator[None]:
+        """pathlib's `is_file` and `rglob` take what cannot be read for absent, and gc would remove what it needs."""
+        try:
+            yield
+        except FileNotFoundError, NotADirectoryError:
+            pass
+        except OSError as error:
+            raise StoreError(f"{self.root / key}: cannot be read ({error.strerror}).", "read_failed") from None
 
     def _writing(self, key: str, keep_existing: bool = False) -> AbstractContextManager[BinaryIO]:
         with suppress(OSError):  # the write that follows says what is wrong
