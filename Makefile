@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# h5py, onnxruntime and scikit-image have no build for a later one.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 TOOLS := .tools/bin/helm
@@ -31,8 +32,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(INSTALLED): .python-version pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oracles tiatoolbox==2.1.3 # it pins an older torch
 	touch $@
@@ -118,11 +119,11 @@ bench-long: install
 
 # Their other dependencies are the product's too.
 $(PEERS): | install
-	$(BIN)/pip install --quiet --no-deps --target $@ pyvips==3.2.0 pyvips-binary==8.18.7 \
+	$(BIN)/pip install --quiet --no-deps --target $@ pyvips==3.2.0 pyvips-binary==8.18.8 \
 		rapidstats==0.4.2 polars==2.2.0 polars-runtime-32==2.2.0
 
 # These two install nothing: a GPU host needs only torch, torchvision, numpy, numba, pyarrow and pytest.
-ON_GPU_HOST = PYTHONPATH=services $(or $(wildcard $(BIN)/python),$(PYTHON))
+ON_GPU_HOST = PYTHONPATH=services $(or $(wildcard $(BIN)/python),python3)
 
 bench-gpu:
 	$(ON_GPU_HOST) -m benchmarks.speed.gpu $(OPTIONS)

@@ -1,13 +1,11 @@
 # One target for each service. Build from the repository's root: see docs/containers.md.
 # Libraries come before our own code in each target, so that a change to the code rebuilds one small layer.
 
-ARG BASE=docker.io/library/debian:bookworm-slim
+ARG BASE=docker.io/library/python:3.14-slim-bookworm
 
 FROM ${BASE} AS python
 # uv would make its .lock writable by all.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3 \
-    && rm -rf /var/lib/apt/lists/* \
+RUN python3 -m pip uninstall --yes pip \
     && python3 -m venv --without-pip /opt/histoaudit \
     && touch /opt/histoaudit/.lock \
     && groupadd --gid 10001 histoaudit \
@@ -29,10 +27,8 @@ ENTRYPOINT ["histoaudit"]
 
 # The installer is only ever mounted, so no image has one.
 FROM python AS tools
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends python3-venv \
-    && /usr/bin/python3 -m venv /opt/tools \
-    && /opt/tools/bin/pip install --no-cache-dir uv==0.14.0
+RUN /usr/local/bin/python3 -m venv /opt/tools \
+    && /opt/tools/bin/pip install --no-cache-dir uv==0.14.1
 COPY pyproject.toml constraints.txt deploy/install-extras /opt/tools/
 
 FROM tools AS code

@@ -75,11 +75,12 @@ def _write_model(path: Path, regions: pd.DataFrame, rng: np.random.Generator) ->
     import safetensors.torch
     import torch
     import torchvision
-    from huggingface_hub import hf_hub_download
     from sklearn.linear_model import LogisticRegression
 
+    from histoaudit.models.hub import hub_file
+
     network, normalise = torchvision.models.resnet18().eval(), normaliser()
-    network.load_state_dict(safetensors.torch.load_file(hf_hub_download("timm/resnet18.tv_in1k", "model.safetensors")))
+    network.load_state_dict(safetensors.torch.load_file(hub_file("timm/resnet18.tv_in1k", "model.safetensors")))
     network.fc = torch.nn.Identity()
     with torch.no_grad():
         features = network(as_batch([normalise(_crop(region, rng).copy()) for region in regions.itertuples()]))

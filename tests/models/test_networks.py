@@ -1,3 +1,4 @@
+import huggingface_hub
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,7 +95,7 @@ def test_explaining_leaves_the_network_and_its_gradients_as_they_were(tiles):
     before = logit_and_gradient()
     GuidedGradCam(scorer)(tiles[:1])
 
-    assert all(map(torch.equal, before, logit_and_gradient()))
+    assert all(map(torch.equal, before, logit_and_gradient(), strict=True))
 
 
 def test_the_predicted_class_is_explained_by_default(tiles):
@@ -244,3 +245,10 @@ def test_a_region_in_one_pass_scores_as_the_picture_that_its_tiles_came_from():
     whole, alone = (ensemble.score([each])[0] for each in (encode(picture, "png"), tiles[0]))
     assert scores == pytest.approx([whole] * 5 + [alone])
     assert whole != pytest.approx(alone)
+
+
+def test_weights_are_fetched_where_a_mirror_asks_for_an_endless_timeout(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    huggingface_hub.close_session()  # only a new connection heeds it
+
+    assert "conv1.weight" in safetensors.torch.load(imagenet_weights("resnet18"))

@@ -120,7 +120,7 @@ def test_the_authors_checkpoint_loads_and_its_terms_are_stated(tmp_path, checkpo
 def test_tiatoolboxs_checkpoint_comes_from_the_hub_only_by_name(tmp_path, checkpoint, monkeypatch):
     torch.save(checkpoint, tmp_path / "blob")
     asked = []
-    monkeypatch.setattr(segmenter_files, "hf_hub_download", lambda *names: asked.append(names) or tmp_path / "blob")
+    monkeypatch.setattr(segmenter_files, "hub_file", lambda *names: asked.append(names) or tmp_path / "blob")
 
     assert segmenter_weights(None, ()) is None
     assert "non-commercial" in describe(segmenter_weights("hovernet_fast-pannuke", ())).notice

@@ -115,6 +115,6 @@ def handed_over(tmp_path_factory):
     with warnings.catch_warnings(action="ignore"):
         program = torch.export.export(network, (inputs[:3].clone(),))  # of a fixed batch size, as most are
         torch.export.save(program, folder / "small.pt2")
-        torch.jit.trace(network, inputs[:2]).save(folder / "small.pt")
+        torch.jit._trace.trace(network, inputs[:2]).save(folder / "small.pt")
         torch.onnx.export(program, f=folder / "small.onnx", verbose=False)
     return folder

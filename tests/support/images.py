@@ -1,4 +1,4 @@
-"""Builds and runs images with buildah alone, in a store of their own, on a Debian that debootstrap makes."""
+"""Builds and runs images with buildah alone, in a store of their own, on a stand-in for the published Python image."""
 
 import json
 import os
@@ -31,7 +31,11 @@ class Buildah:
     def make_base(self):
         """It trusts the authorities that this machine does, so that it builds behind the same proxy."""
         root = self.folder / "debian"
-        self._run(program("debootstrap"), "--variant=minbase", "bookworm", root)
+        self._run(program("debootstrap"), "--variant=minbase", "--include=ca-certificates", "bookworm", root)
+        python = f"python={(ROOT / '.python-version').read_text().strip()}"
+        shutil.rmtree(root / "usr/local")
+        where = "--prefix", root / "usr/local", "--relocate-prefix", "/usr/local"
+        self._run(program("micromamba"), "create", "--yes", *where, "--channel", "conda-forge", python, "pip")
         shutil.rmtree(root / "var/cache/apt/archives")
         (root / CERTIFICATES[1:]).parent.mkdir(exist_ok=True)
         shutil.copyfile(ssl.get_default_verify_paths().cafile, root / CERTIFICATES[1:])

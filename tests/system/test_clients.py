@@ -139,13 +139,16 @@ def test_a_node_client_with_only_the_protos_scores_the_real_slide_and_strangers_
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    response = json.loads(node("score.js", "protos", *variables(gateway, tenant="east").values(), "heatmap.png"))
+    by_name = gateway.address.replace("127.0.0.1", "localhost")
+    arguments = variables(gateway, tenant="east") | {"SERVER": by_name}
+
+    response = json.loads(node("score.js", "protos", *arguments.values(), "heatmap.png"))
 
     assert_as_local(local, response["score"], folder / "heatmap.png")
     assert response["model"]["audit"]["verdict"] == "VERDICT_INCONCLUSIVE"
     (folder / "refused.js").write_text(NODE_REFUSAL)
     others = (gateway.certificates.caller("audit", "east"), gateway.certificates.caller("administer", "south"))
-    refusals = node("refused.js", gateway.address, response["operation"], *others)
+    refusals = node("refused.js", by_name, response["operation"], *others)
     assert refusals.split() == ["UNAVAILABLE", "PERMISSION_DENIED", "NOT_FOUND"]
 
 

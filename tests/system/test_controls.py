@@ -58,6 +58,7 @@ def test_planted_ink_convicts_when_declared_and_is_named_when_not(tmp_path):
     done = histoaudit("run", study, "--out", tmp_path, "--plant", "ink", "--require", "not-deceptive")
 
     assert done.returncode == 3, done.stderr
+    assert "leaked" not in done.stderr
     result = json.loads((tmp_path / "audit.json").read_text())
     declared, undeclared = result["audits"]
     assert (result["planted"], declared["verdict"], undeclared["verdict"]) == ("ink", "deceptive", "inconclusive")

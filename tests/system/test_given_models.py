@@ -270,7 +270,8 @@ def test_a_model_of_outlined_tissue_needs_the_new_slides_outlines(small_run, sma
     assert "not shown to localise" in (tmp_path / f"{slide.stem}.geojson").read_text()
 
 
-def test_the_manuals_example_goes_from_a_checkpoint_to_a_prediction(tmp_path):
+def test_the_manuals_example_goes_from_a_checkpoint_to_a_prediction(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "300")  # the lab's script calls the hub itself; see models/hub.py
     page = (ROOT / "docs/own_model.md").read_text().partition("## Forms")[0]
     prepare, study, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     (tmp_path / "shared").symlink_to(shared("").parent)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from histoaudit.core.errors import InputError, SlideError
 from histoaudit.core.places import Address, stem_of
@@ -11,7 +10,6 @@ from histoaudit.core.progress import Monitor, OnProgress
 from histoaudit.core.slide_files import find_slide
 
 PathLike = str | os.PathLike[str]
-Result = TypeVar("Result")
 
 
 def require_slide(address: Address) -> None:
@@ -36,7 +34,7 @@ def require_distinct_stems(paths: Sequence[Address], suffix: str, must_exist: bo
             )
 
 
-def each_file(
+def each_file[Result](
     paths: Sequence[Address],
     work: Callable[[Address, OnProgress], Result],
     folder: Path,

@@ -49,8 +49,8 @@ def check_study(path: PathLike, out: PathLike | None = None, *, monitor: Monitor
 
 
 def _look_ahead(
-    study: "Study", problems: Problems, with_pictures: bool, monitor: Monitor
-) -> tuple[Preflight, list["OutlinedSlide"]]:
+    study: Study, problems: Problems, with_pictures: bool, monitor: Monitor
+) -> tuple[Preflight, list[OutlinedSlide]]:
     from histoaudit.preflight.cost import cost_of
     from histoaudit.preflight.outlook import alike_models, cut_of, glimpse_all, outlook_of, with_usable_slides
     from histoaudit.preflight.pictures import outlined_slides
@@ -94,8 +94,8 @@ def _lost_to(step: FilterStep) -> str:
 
 
 def _check_other_files(
-    study: "Study", problems: Problems
-) -> tuple["Speed | None", dict[str, "StagedModel"], dict[str, dict[str, Manifest]]]:
+    study: Study, problems: Problems
+) -> tuple[Speed | None, dict[str, StagedModel], dict[str, dict[str, Manifest]]]:
     """They are read as a run would read them, into a store that is thrown away.
 
     Returns the models' speed, the models, and each one's feature file of each slide.

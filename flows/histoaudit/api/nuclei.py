@@ -34,7 +34,7 @@ def segment_nuclei(
     model_types: Sequence[str] = (),
     slide_mpp: float | None = None,
     monitor: Monitor | None = None,
-) -> list["SegmentedFile"]:
+) -> list[SegmentedFile]:
     """Write `out/<stem>.geojson` and `out/<stem>.png` for each image or slide.
 
     If some cannot be used, the others are written and then an InputError names each of them.
@@ -67,7 +67,7 @@ def evaluate_segmenter(
     split: str | None = None,
     slide_mpp: float | None = None,
     monitor: Monitor | None = None,
-) -> "Evaluation":
+) -> Evaluation:
     """Dice, AJI, PQ and F1 by type on the tables' images; by default on their 'test' split, if they have splits."""
     from histoaudit.segmentation.evaluation import evaluate
     from histoaudit.segmentation.examples import ExampleReader
@@ -128,7 +128,7 @@ def train_segmenter(
     return card
 
 
-def _open(model: PathLike | None, types: Sequence[str]) -> tuple["Segmenter", str]:
+def _open(model: PathLike | None, types: Sequence[str]) -> tuple[Segmenter, str]:
     """The segmenter, and the notice that comes with it."""
     from histoaudit.segmentation.segmenters import open_segmenter
 
@@ -137,8 +137,8 @@ def _open(model: PathLike | None, types: Sequence[str]) -> tuple["Segmenter", st
 
 
 def _examples(
-    reader: "ExampleReader", tables: Sequence[PathLike], split: str | None, usual: str, step: str, monitor: Monitor
-) -> Iterator["Example"]:
+    reader: ExampleReader, tables: Sequence[PathLike], split: str | None, usual: str, step: str, monitor: Monitor
+) -> Iterator[Example]:
     """Every table is checked before any image is read."""
     sources = [reader.read(Path(table), split, usual) for table in tables]
     if not (total := sum(count for count, _ in sources)):

@@ -92,7 +92,7 @@ def propose_regions(
     return ProposedRegions(folder / TABLE_FILE, regions, shortfalls)
 
 
-def _outline_class(within: str | None, outlines: list["Outlines"], table: object) -> str:
+def _outline_class(within: str | None, outlines: list[Outlines], table: object) -> str:
     found = sorted({name for each in outlines for name in each.areas})
     if within is None and len(found) == 1:
         return found[0]
@@ -112,7 +112,7 @@ def _as_seen_from(folder: Path, address: str) -> str:
 
 
 def _propose(
-    row: dict[Any, Any], outlines: "Outlines | None", within: str, options: _Options, folder: Path, name: str
+    row: dict[Any, Any], outlines: Outlines | None, within: str, options: _Options, folder: Path, name: str
 ) -> list[dict[str, Any]]:
     """Writes the slide's own files, and returns its rows of the table."""
     from histoaudit.imaging.pyramid import Pyramid

@@ -73,7 +73,7 @@ def _spared(store: Store, folder: Path, name: str) -> Iterator[None]:
         store.delete(key)
 
 
-def record_of(run: "FinishedRun", number: int, name: str) -> RegisteredModel:
+def record_of(run: FinishedRun, number: int, name: str) -> RegisteredModel:
     from histoaudit.study.scope import with_annotations
 
     audit = run.result.audits[number]

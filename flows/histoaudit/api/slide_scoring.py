@@ -1,7 +1,7 @@
 """A slide to its scores in one pass, through the tiling and the scoring that its audit used."""
 
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -79,7 +79,7 @@ class SlideScorer:
                         yield tile
 
             with closing(kept()) as tiles:
-                parts = list(map(self._outputs, iter(lambda: list(itertools.islice(tiles, TILES_AT_A_TIME)), [])))
+                parts = list(map(self._outputs, itertools.batched(tiles, TILES_AT_A_TIME, strict=False)))
             if not parts:
                 raise no_tiles(predictor, annotation)
         corners, outputs = (np.concatenate(each) for each in zip(*parts, strict=True))
@@ -87,7 +87,7 @@ class SlideScorer:
         thumbnail = encode(cutter.thumbnail, "jpeg")
         return ScoredSlide(self._model, table, score, grid.side_level0_px, shape, thumbnail, slide.origin_px)
 
-    def _outputs(self, tiles: list[Tile]) -> tuple[np.ndarray, Floats]:
+    def _outputs(self, tiles: Sequence[Tile]) -> tuple[np.ndarray, Floats]:
         """Their corners, and their scores or features."""
         images = [tile.image or b"" for tile in tiles]
         outputs = on_device(self._settings.device, self._settings.threads, lambda _: self._of_tiles(images))

@@ -89,14 +89,14 @@ def run_study(
 
 def _attempt(
     store: Store,
-    study: "Study",
+    study: Study,
     settings: Settings,
     folder: Path,
     share: bool,
     monitor: Monitor,
     journal: Journal,
     prefect_server: PrivateServer | None,
-) -> tuple["RunRecord", StudyResult]:
+) -> tuple[RunRecord, StudyResult]:
     from histoaudit.api.closed_products import hand_over
     from histoaudit.api.services import connect
     from histoaudit.flows.launch import launch
@@ -114,7 +114,7 @@ def _attempt(
     return record, store.get_json(record.files[AUDIT_FILE], StudyResult)
 
 
-def stage_study(store: Store, study: "Study", settings: Settings, share: bool) -> tuple[str, list[str]]:
+def stage_study(store: Store, study: Study, settings: Settings, share: bool) -> tuple[str, list[str]]:
     """Puts all that the flow needs in the store. Returns the plan's key, and the digests of models that are code."""
     from histoaudit.api.expectations import stage_expectations
     from histoaudit.api.weights import stage_model
@@ -128,7 +128,7 @@ def stage_study(store: Store, study: "Study", settings: Settings, share: bool) -
     return put_plan(store, study, models, expectations, share), own_code
 
 
-def _feature_digests(store: Store, study: "Study", expectations: Mapping[str, Expectation]) -> Iterator[InputDigest]:
+def _feature_digests(store: Store, study: Study, expectations: Mapping[str, Expectation]) -> Iterator[InputDigest]:
     from histoaudit.study.cohort import FILE_COLUMN, users_column
 
     for key in sorted({each.source.segmenter for each in expectations.values()} - {""}):
@@ -145,7 +145,7 @@ def _write_results(store: Store, folder: Path, files: Mapping[str, str]) -> None
     remove_leftovers(folder, files, lambda path: store.exists(store.key("objects", file_sha256(path), path.suffix[1:])))
 
 
-def _settings_for(study: "Study", out: Path) -> Settings:
+def _settings_for(study: Study, out: Path) -> Settings:
     """Services that run in this process may read the files that the study names, and no others."""
     from histoaudit.study.cohort import locate_slide
 

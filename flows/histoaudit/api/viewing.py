@@ -75,7 +75,7 @@ def export_geojson(
     return list(written.values())
 
 
-def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Settings]:
+def open_run(folder: Path, trust_code: bool = False) -> tuple[FinishedRun, Settings]:
     from histoaudit.viewer.finished_run import FinishedRun
 
     atlas, settings = read_atlas(folder), load_settings()
@@ -98,7 +98,7 @@ def open_run(folder: Path, trust_code: bool = False) -> tuple["FinishedRun", Set
     return run, settings.model_copy(update={"trusted_code": run.trusted_code})
 
 
-def audits_named(run: "FinishedRun", task: str | None, model: str | None) -> list[int]:
+def audits_named(run: FinishedRun, task: str | None, model: str | None) -> list[int]:
     audits = run.result.audits
     chosen = [
         number
@@ -114,7 +114,7 @@ def audits_named(run: "FinishedRun", task: str | None, model: str | None) -> lis
     return chosen
 
 
-def _slides(run: "FinishedRun", typed: Sequence[str]) -> list[int]:
+def _slides(run: FinishedRun, typed: Sequence[str]) -> list[int]:
     """A slide is named as in the slide table, or by its file's name with or without the ending."""
     names = [{name, Path(path).name, Path(path).stem} for name, path in run.slides[["slide", "path"]].to_numpy()]
     if unknown := [name for name in typed if not any(name in each for each in names)]:

@@ -46,7 +46,7 @@ def check(
     raise typer.Exit(EXIT_BAD_INPUT)
 
 
-def _print_task(task: "TaskOutlook") -> None:
+def _print_task(task: TaskOutlook) -> None:
     models, verdict = ", ".join(task.models), task.best_verdict.replace("_", " ")
     print(f"\n{task.task} ({models}): at best {verdict}, on {task.tested_patients} tested patients.")
     print("  Patients (slides) of each class:")

@@ -1,7 +1,5 @@
 """What the commands show. Users' text is never read as markup."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Self

@@ -186,9 +186,15 @@ app.command()(serve)
 app.command()(health)
 
 
+def _skip_last_collection() -> None:
+    """The exit would spend 0.3 s searching the libraries for garbage."""
+    if "triton" not in sys.modules:  # which comes with torchvision, and would print what is left as leaks
+        gc.freeze()
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that temporary files are removed
-    atexit.register(gc.freeze)  # or the exit would spend 0.3 s searching the libraries for garbage
+    atexit.register(_skip_last_collection)
     try:
         app()
     except HistoauditError as error:

@@ -102,7 +102,7 @@ def export(
     print(f"To score through it: export HISTOAUDIT_TORCHSERVE={folder}")
 
 
-def _predictor(archived: bool) -> "Callable[..., list[PredictedFile]]":
+def _predictor(archived: bool) -> Callable[..., list[PredictedFile]]:
     """Each way is spared the other's imports."""
     if archived or has_server():
         from histoaudit.cli import remote

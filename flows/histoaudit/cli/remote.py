@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from histoaudit.api.batches import each_file, require_distinct_stems
 from histoaudit.api.leftovers import OPERATION_FILE, remove_leftovers
 from histoaudit.api.predicting import PredictedFile, write_predictions
 from histoaudit.api.scores import protect_inputs
 from histoaudit.cli.server_option import open_gateway
 from histoaudit.client import Gateway, Operation
-from histoaudit.client.operations import Response
+from histoaudit.client.operations import AnyResponse
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import file_sha256, make_output_folder, write_atomically
 from histoaudit.core.permits import FILE_ENDINGS
@@ -22,7 +24,7 @@ from histoaudit.core.predictions import Prediction
 from histoaudit.core.preflight import Preflight
 from histoaudit.core.progress import Monitor, OnProgress
 from histoaudit.core.results import Audit, Result
-from histoaudit.core.schema import SchemaT, suggest, validate
+from histoaudit.core.schema import suggest, validate
 from histoaudit.core.store import check_format
 from histoaudit.core.study_result import StudyResult
 from histoaudit.v1 import gateway_pb2 as pb
@@ -134,11 +136,11 @@ def register_model(folder: Path, name: str, task: str | None, model: str | None,
         )
 
 
-def finished(operation: Operation[Response], monitor: Monitor | None = None) -> Response:
+def finished[Response: AnyResponse](operation: Operation[Response], monitor: Monitor | None = None) -> Response:
     """Stopping the command stops the work, as it does without a gateway."""
     try:
         return operation.result(monitor)
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         operation.cancel()
         raise
 
@@ -159,7 +161,7 @@ def _earlier_checksums(gateway: Gateway, out: Path) -> set[str]:
     try:
         earlier = gateway.operation((out / OPERATION_FILE).read_text(errors="replace").strip())
         return {file.sha256 for file in earlier.result().files}
-    except (FileNotFoundError, InputError):
+    except FileNotFoundError, InputError:
         return set()
 
 
@@ -176,7 +178,7 @@ def words_of(enum_name: str, prefix: str) -> str:
     return enum_name.removeprefix(prefix).lower().replace("_", " ")
 
 
-def _read(path: Path, schema: type[SchemaT]) -> SchemaT:
+def _read[SchemaT: BaseModel](path: Path, schema: type[SchemaT]) -> SchemaT:
     fields = json.loads(path.read_bytes())
     check_format(fields.pop("format", None), str(path))
     return validate(schema, fields, str(path))

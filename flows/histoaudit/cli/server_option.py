@@ -31,7 +31,7 @@ def require_no_server(what: str) -> None:
         raise InputError(f"{what} works only on this machine. Leave out --server.", "local_only")
 
 
-def open_gateway() -> "Gateway":
+def open_gateway() -> Gateway:
     if (server := SERVER.get()) is None:
         raise InputError("This command needs a gateway. Put --server ADDRESS before it.", "no_server")
     from histoaudit.client import Gateway

@@ -39,7 +39,7 @@ def serve(
         stop.wait()
 
 
-def _started(service: Served, listen: str, settings: "Settings", stop: Event) -> AbstractContextManager[str]:
+def _started(service: Served, listen: str, settings: Settings, stop: Event) -> AbstractContextManager[str]:
     from histoaudit.api import services
 
     if service == "all":

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import grpc
 from google.longrunning.operations_pb2_grpc import OperationsStub
@@ -16,9 +15,6 @@ from histoaudit.v1.gateway_pb2_grpc import GatewayServiceStub
 
 CALL_TIMEOUT_S = 120
 
-Request = TypeVar("Request")
-Response = TypeVar("Response")
-
 
 class Connection:
     def __init__(self, address: str, tls_dir: Path | None, patience_s: float) -> None:
@@ -27,10 +23,10 @@ class Connection:
         self.operations = OperationsStub(self.channel)
         self._peer, self._patience_s, self._has_answered = f"The gateway at {address}", patience_s, False
 
-    def call(self, method: Callable[[Request, float], Response], request: Request) -> Response:
+    def call[Request, Response](self, method: Callable[[Request, float], Response], request: Request) -> Response:
         return self.persistently(lambda: method(request, CALL_TIMEOUT_S))
 
-    def persistently(self, attempt: Callable[[], Response]) -> Response:
+    def persistently[Response](self, attempt: Callable[[], Response]) -> Response:
         """`attempt` must be safe to repeat. A gateway that never answered is a wrong address or certificate."""
         pauses, give_up_at = pauses_s(), None
         while True:

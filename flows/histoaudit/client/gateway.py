@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from google.longrunning import operations_pb2
 
@@ -17,7 +17,6 @@ from histoaudit.core.progress import Monitor, OnProgress, ignore_progress
 from histoaudit.v1 import gateway_pb2 as pb
 
 PathLike = str | os.PathLike[str]
-Start = TypeVar("Start", pb.ScoreSlideRequest, pb.ValidateStudyRequest, pb.StartStudyRequest, pb.AuditTableRequest)
 UPLOADING = "Uploading"
 
 
@@ -91,7 +90,9 @@ class Gateway:
     def delete_slide(self, slide: pb.Slide) -> pb.DeleteSlideResponse:
         return self._call(self._stub.DeleteSlide, pb.DeleteSlideRequest(slide=slide))
 
-    def _start(self, method: Callable[[Start, float], operations_pb2.Operation], request: Start) -> Operation[Any]:
+    def _start[Start: (pb.ScoreSlideRequest, pb.ValidateStudyRequest, pb.StartStudyRequest, pb.AuditTableRequest)](
+        self, method: Callable[[Start, float], operations_pb2.Operation], request: Start
+    ) -> Operation[Any]:
         """Every attempt carries one request id, so that an answer that was lost starts nothing twice."""
         request = copy.deepcopy(request)
         request.request_id = request.request_id or uuid.uuid4().hex

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from google.longrunning import operations_pb2
 from google.protobuf.duration_pb2 import Duration
@@ -15,7 +14,6 @@ from histoaudit.core.statuses import error_in
 from histoaudit.v1 import gateway_pb2 as pb
 
 AnyResponse = pb.ScoreSlideResponse | pb.ValidateStudyResponse | pb.AuditResponse
-Response = TypeVar("Response", bound=AnyResponse)
 RESPONSE_TYPES: dict[str, Callable[[bytes], AnyResponse]] = {
     kind.DESCRIPTOR.full_name: kind.FromString
     for kind in (pb.ScoreSlideResponse, pb.ValidateStudyResponse, pb.AuditResponse)
@@ -24,7 +22,7 @@ PROGRESS_EVERY_S = 2
 STEP_PARTS = 1000
 
 
-class Operation(Generic[Response]):
+class Operation[Response: AnyResponse]:
     """It goes on whether or not anyone waits. `Gateway.operation` finds it again by its name."""
 
     def __init__(self, connection: Connection, latest: operations_pb2.Operation) -> None:

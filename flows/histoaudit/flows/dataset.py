@@ -203,7 +203,7 @@ def _kept_tiles(slide: TiledSlide, view: SlideTiles, labels: np.ndarray, task: T
     }
 
 
-def _with_blocks(tiles: pd.DataFrame) -> "pd.Series[int]":
+def _with_blocks(tiles: pd.DataFrame) -> pd.Series[int]:
     """Tiles outside the regions of truth are grouped into squares of the same size, numbered below zero.
 
     One region's score is noisier than a slide's, so only such squares are a fair reference for the regions.

@@ -2,15 +2,12 @@
 
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
 
 from histoaudit.core import errors
 from histoaudit.core.errors import CallCancelledError, HistoauditError, StoreError, UnavailableError
 from histoaudit.core.logs import log_fault
 from histoaudit.core.schema import Schema
 from histoaudit.core.store import Store
-
-Result = TypeVar("Result")
 
 
 class Failure(Schema):
@@ -33,10 +30,10 @@ class StoredFailure(Exception):
         return error
 
 
-def discreetly(store: Store, work: Callable[[], Result]) -> Result:
+def discreetly[Result](store: Store, work: Callable[[], Result]) -> Result:
     try:
         return work()
-    except (StoredFailure, UnavailableError, StoreError, CallCancelledError):
+    except StoredFailure, UnavailableError, StoreError, CallCancelledError:
         raise  # these name only addresses and keys, and the store may be what failed
     except HistoauditError as error:
         failure = Failure(error=type(error).__name__, reason=error.reason, message=str(error), field=error.field)

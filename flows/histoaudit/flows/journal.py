@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from histoaudit.core.repair import repairing
 from histoaudit.core.runs import Steps
@@ -10,8 +10,6 @@ from histoaudit.core.stages import Manifest, Outcome
 from histoaudit.core.store import Store, digest_of
 
 SUBJECT_DIGITS = 16
-
-Result = TypeVar("Result")
 
 
 class Journal:
@@ -23,7 +21,7 @@ class Journal:
         self._counted: set[str] = set()
         self._checked: set[str] = set()
 
-    def run(self, store: Store, attempt: Callable[[], Result]) -> Result:
+    def run[Result](self, store: Store, attempt: Callable[[], Result]) -> Result:
         """Repeats `attempt` while it meets damage that can be repaired."""
 
         def afresh() -> Result:

@@ -34,7 +34,7 @@ class PrivateServer:
     api_url: str
     auth_string: str
     log: Path
-    process: "subprocess.Popen[bytes]"
+    process: subprocess.Popen[bytes]
 
     def wait_until_ready(self) -> None:
         # The socket already listens, so this request simply waits for the server to accept it.
@@ -54,7 +54,7 @@ def temporary_server() -> Iterator[PrivateServer]:
     with temporary_folder() as home, private_server(home, is_lasting=False) as server:
         try:
             yield server
-        except (InputError, StoreError):
+        except InputError, StoreError:
             raise
         except Exception:
             require_temporary_room()  # Prefect has many ways to fail when its database is full, and none says so

@@ -29,7 +29,7 @@ def shared_outputs(
     result: StudyResult,
     tables: Mapping[str, pd.DataFrame],
     exhibits: Sequence[Exhibits],
-    paper_exhibits: Sequence["PaperExhibits"],
+    paper_exhibits: Sequence[PaperExhibits],
 ) -> dict[str, bytes]:
     """The files by their paths. Pages and figures are drawn anew, from results that hold no name."""
     known = {kind: [*study.slides[kind], *_named_by_filters(study, kind)] for kind in ID_COLUMNS}
@@ -60,10 +60,10 @@ def _files(study: Study, result: StudyResult) -> Iterator[str]:
     return (name for name in (*inputs, *encoders, *starts) if name not in own_names)
 
 
-def _paper_items(names: Pseudonyms, shared: StudyResult, exhibits: Sequence["PaperExhibits"]) -> list[DisplayItem]:
+def _paper_items(names: Pseudonyms, shared: StudyResult, exhibits: Sequence[PaperExhibits]) -> list[DisplayItem]:
     from histoaudit.report.paper_items import display_items  # matplotlib takes a second to load
 
-    def renamed(shown: "PaperExhibits") -> "PaperExhibits":
+    def renamed(shown: PaperExhibits) -> PaperExhibits:
         slides = [
             replace(each, name=names.of("slide", each.name), cohort=names.text(each.cohort)) for each in shown.slides
         ]

@@ -26,7 +26,7 @@ def make_slide(pattern: Pattern, staining: Staining, rng: np.random.Generator, a
     """Tissue covers five columns of three tiles. The tumour holds the first two, and its edge crosses the third."""
     section = ring_around((2.45, 1.45), (2.95, 1.85), 6, 0.02, rng)
     outline = ring_around((1.05, 1.5), (1.45, 1.95), 6, 0.02, rng)
-    hole = ring_around((rng.choice([0.5, 1.5]), rng.choice([0.5, 1.5, 2.5])), (0.3, 0.3), 2, 0.08, rng)
+    hole = ring_around((float(rng.choice([0.5, 1.5])), float(rng.choice([0.5, 1.5, 2.5]))), (0.3, 0.3), 2, 0.08, rng)
     mirrored = rng.random(2) < 0.5
     section, outline, hole = (np.where(mirrored, SIZE_PX - ring, ring) for ring in (section, outline, hole))
     pixels = paint(filled(section), filled(outline) & ~filled(hole), pattern, atypia, staining, rng)

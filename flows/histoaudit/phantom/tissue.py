@@ -28,10 +28,10 @@ class Staining:
     eosin: Field
 
     @classmethod
-    def of_a_site(cls, rng: np.random.Generator) -> "Staining":
+    def of_a_site(cls, rng: np.random.Generator) -> Staining:
         return cls(*(TYPICAL_STAINS + rng.normal(0, 0.035, (2, 3))))
 
-    def on_a_slide(self, rng: np.random.Generator) -> "Staining":
+    def on_a_slide(self, rng: np.random.Generator) -> Staining:
         return Staining(*((np.array(astuple(self)) + rng.normal(0, 0.015, (2, 3))) * rng.uniform(0.85, 1.15, (2, 1))))
 
 

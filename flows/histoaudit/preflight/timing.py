@@ -32,7 +32,7 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
     except ModuleNotFoundError:
         return None
 
-    def time_model(model: ModelSpec, device: "torch.device") -> float | None:
+    def time_model(model: ModelSpec, device: torch.device) -> float | None:
         found, side = staged.get(model.name), model.tiles(spec.tiles).size_px
         if isinstance(model, BagSpec):
             encoder = found and found.features and found.features.encoder
@@ -46,9 +46,7 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
             scorer = read_model(store, next(iter(found.manifests.values())), [found.code_sha256]).scorer(device)
         return timed(lambda pixels: scorer.score(pixels).cpu(), scorer.is_thread_safe, side, device)
 
-    def timed(
-        score: Callable[["torch.Tensor"], object], is_thread_safe: bool, side: int, device: "torch.device"
-    ) -> float:
+    def timed(score: Callable[[torch.Tensor], object], is_thread_safe: bool, side: int, device: torch.device) -> float:
         size = batch_size(side, device, is_thread_safe)
         batch, run = uploaded([probe_tiles(side)[0]] * size, device), torch.inference_mode()(score)
         scoring = Pass(
@@ -57,7 +55,7 @@ def time_networks(spec: StudySpec, store: Store, staged: Mapping[str, StagedMode
         rows = range(size * (settings.threads if is_thread_safe and not is_accelerator(device) else 1))
         return min(timeit.repeat(lambda: list(scoring.over(rows)), number=1, repeat=3)) / len(rows)
 
-    def measure(device: "torch.device") -> Speed:
+    def measure(device: torch.device) -> Speed:
         name = "the GPU" if is_accelerator(device) else counted(settings.threads, "core")
         return Speed(name, {model.name: seconds for model in spec.models if (seconds := time_model(model, device))})
 

@@ -45,7 +45,7 @@ def held_out(study: Study, task: TaskSpec, units: pd.DataFrame) -> pd.DataFrame:
     ]
 
 
-def _tiles_inside(study: Study, name: str) -> "pd.Series[float]":
+def _tiles_inside(study: Study, name: str) -> pd.Series[float]:
     areas = {path: drawn.areas[found].area for path, drawn in study.outlines.items() if (found := drawn.find(name))}
     return study.slides["annotation"].map(areas).astype(float).fillna(0) // study.slides["tile_area_px"]
 

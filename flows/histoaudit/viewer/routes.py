@@ -131,7 +131,7 @@ def _number(request: Request, name: str, choices: Sized) -> int:
 
 def _download(parts: Iterator[bytes]) -> Response:
     """The page names the file, so that no user's text goes into a header."""
-    chunks = iter(lambda: b"".join(itertools.islice(parts, FEATURES_PER_SEND)), b"")
+    chunks = map(b"".join, itertools.batched(parts, FEATURES_PER_SEND, strict=False))
     return StreamingResponse(chunks, headers={"Content-Disposition": "attachment"}, media_type="application/geo+json")
 
 

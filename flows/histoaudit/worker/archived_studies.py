@@ -79,7 +79,7 @@ class ArchiveWorkspace(Workspace):
             address = self.archived(name)
             try:
                 self._copy(name, place_of(address, self._job.settings).entry(address))
-            except (FileNotFoundError, NotADirectoryError):
+            except FileNotFoundError, NotADirectoryError:
                 pass  # its reader says so
             except OSError as error:
                 raise InputError(f"{name}: cannot be read ({error.strerror}). Check it.", "unreadable_file") from None

@@ -40,7 +40,7 @@ def read_atlas(folder: Path) -> Atlas:
             "scores has no slides to show.",
             "not_a_run",
         ) from None
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"{path}: is damaged. {RUN_AGAIN}", "not_a_run") from None
     check_format(fields.pop("format", None), str(path))
     return validate(Atlas, fields, str(path))

@@ -46,7 +46,7 @@ class Authority:
         self._key_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(key_ids[0])
 
     @classmethod
-    def create(cls, folder: Path) -> "Authority":
+    def create(cls, folder: Path) -> Authority:
         key = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"histoaudit authority {secrets.token_hex(4)}")])
         certificate = _draft(name, key, AUTHORITY_DAYS, signs=True).issuer_name(name).sign(key, hashes.SHA256())

@@ -48,7 +48,7 @@ class BagList:
     table: pd.DataFrame
 
     @classmethod
-    def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> "BagList":
+    def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> BagList:
         table = get_table(store, key, "bag_list")
         if missing := [column for column in needs if column not in table.columns]:
             raise InputError(f"{key}: the bag list has no column {', '.join(missing)}.", "wrong_kind")

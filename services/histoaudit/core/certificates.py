@@ -52,7 +52,7 @@ def require_usable(certificate_pem: bytes, key_pem: bytes, authority_pem: bytes,
     try:
         certificate, key = _parsed(certificate_pem), load_pem_private_key(key_pem, None)
         x509.load_pem_x509_certificates(authority_pem)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         problem = "holds a file that is not PEM, or a key with a password"
     else:
         if key.public_key() != certificate.public_key():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 from google.protobuf import message_factory
@@ -36,8 +36,6 @@ CONNECT_TIMEOUT_MS = 5000  # a replica whose machine is gone refuses nothing
 TURN_WAIT_MS = 2000  # in one replica's queue, before the others are asked again
 LOG_WAIT_EVERY_S = 60
 LOST_AT_WORK = "service_lost"
-
-Result = TypeVar("Result")
 
 
 def open_channel(address: str, tls_dir: Path | None = None, options: Sequence[tuple[str, Any]] = ()) -> grpc.Channel:
@@ -127,7 +125,7 @@ class Client:
     def _replicas_for(self, request: Message) -> Replicas:
         return self._replicas[_method_of(request).containing_service.full_name]
 
-    def _at_any(self, replicas: Replicas, attempt: Callable[[Replica], Result]) -> Result:
+    def _at_any[Result](self, replicas: Replicas, attempt: Callable[[Replica], Result]) -> Result:
         """Passes over the replicas that are away or full. That one is busy counts for more than that one is away."""
         self._require_wanted()
         failure = UnavailableError(f"{replicas.listed}: no server has that name. Check it.", "service_unavailable")

@@ -112,7 +112,7 @@ def open_text(path: Path, limit_bytes: int) -> Iterator[TextIO]:
             yield file
     except UnicodeDecodeError:
         raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').", "not_utf8") from None
-    except (gzip.BadGzipFile, zlib.error, EOFError):
+    except gzip.BadGzipFile, zlib.error, EOFError:
         raise InputError(
             f"{path}: is not a whole gzip file. Download it again or, if it is plain text, remove '.gz' from its name.",
             "unreadable_file",

@@ -5,14 +5,12 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from histoaudit.core.calls import current_call
 from histoaudit.core.errors import UnavailableError
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 5.0
-
-Result = TypeVar("Result")
 
 
 def pauses_s() -> Iterator[float]:
@@ -43,7 +41,7 @@ class Patience:
         self._call.sleep(next(self._pauses))
 
 
-def patiently(attempt: Callable[[], Result]) -> Result:
+def patiently[Result](attempt: Callable[[], Result]) -> Result:
     """Repeats `attempt` while what it needs is away."""
     patience = Patience()
     while True:

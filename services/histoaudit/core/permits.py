@@ -44,7 +44,7 @@ class Permit:
     allowance: Allowance | None
 
     @classmethod
-    def of(cls, store: Store, model: RegisteredModel) -> "Permit":
+    def of(cls, store: Store, model: RegisteredModel) -> Permit:
         return cls(model, store.find_json(allowance_key(store, model), Allowance))
 
     @property

@@ -38,7 +38,7 @@ class _RangedFile(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size_bytes)[whence]
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer).cast("B")
         if (length := min(len(view), self._file.size_bytes - self._position)) <= 0:
             return 0

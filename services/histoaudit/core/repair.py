@@ -7,7 +7,6 @@ made the object.
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from histoaudit.core.errors import StoreError
 from histoaudit.core.logs import log_event
@@ -18,10 +17,8 @@ from histoaudit.core.store import CAN_BE_REMADE, Store
 MAX_REPAIRS = 20
 CHECK_ALL_FROM_REPAIRS = 2
 
-Result = TypeVar("Result")
 
-
-def repairing(work: Callable[[], Result], check_all: Callable[[], None] = lambda: None) -> Result:
+def repairing[Result](work: Callable[[], Result], check_all: Callable[[], None] = lambda: None) -> Result:
     """`check_all` looks for the rest of the damage, so that a bad disk does not cost a new start for each object."""
     met: set[str] = set()
     while True:

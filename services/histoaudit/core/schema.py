@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -15,10 +15,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_by_name=True)
 
 
-SchemaT = TypeVar("SchemaT", bound=BaseModel)
-
-
-def validate(schema: type[SchemaT], data: Any, source: str) -> SchemaT:
+def validate[SchemaT: BaseModel](schema: type[SchemaT], data: Any, source: str) -> SchemaT:
     """Validate `data`, or raise an InputError that lists every problem under the name `source`."""
     try:
         return schema.model_validate(data)

@@ -6,7 +6,7 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import grpc
 
@@ -20,8 +20,6 @@ from histoaudit.core.stages import Outcome
 from histoaudit.core.store import Store
 from histoaudit.core.work_queue import WorkQueue
 from histoaudit.v1.common_pb2 import Output, Progress
-
-Response = TypeVar("Response")
 
 
 class Servicer(ABC):
@@ -55,7 +53,7 @@ class Servicer(ABC):
     def finished(self, call: Call, code: str, reason: str) -> None:  # noqa: B027
         """Hears how each call ended, refused ones too, before its caller does."""
 
-    def answer(
+    def answer[Response](
         self,
         context: grpc.ServicerContext,
         tenant: str,

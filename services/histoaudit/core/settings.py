@@ -17,7 +17,7 @@ SERVICES: tuple[ServiceName, ...] = get_args(ServiceName)
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 class Settings(BaseSettings):
@@ -70,7 +70,7 @@ class Settings(BaseSettings):
         except ValueError:
             raise ValueError("must be hexadecimal serial numbers, separated by commas") from None
 
-    def with_lasting_store(self) -> "Settings":
+    def with_lasting_store(self) -> Settings:
         """For what outlives a run's folder: HISTOAUDIT_STORE, or else a folder of the user's own."""
         return self.model_copy(update={"store": self.store or str(user_data_path("histoaudit") / "store")})
 

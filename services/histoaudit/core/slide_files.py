@@ -153,5 +153,5 @@ def _series_of(place: Place, file: Entry) -> str | None:
             with warnings.catch_warnings(action="ignore"):
                 header = read_partial(stream, lambda tag, *_: tag > SERIES_TAG, defer_size=1024)
                 return str(header.get("SeriesInstanceUID") or "") or None
-        except (InvalidDicomError, BytesLengthException, struct.error, OSError, EOFError, ValueError, RuntimeError):
+        except InvalidDicomError, BytesLengthException, struct.error, OSError, EOFError, ValueError, RuntimeError:
             return None

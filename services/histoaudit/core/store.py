@@ -18,15 +18,15 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
+
+from pydantic import BaseModel
 
 from histoaudit.core.blobs import Blob, Blobs, open_blobs
 from histoaudit.core.errors import InputError, StoreError
-from histoaudit.core.schema import Schema, SchemaT
+from histoaudit.core.schema import Schema
 from histoaudit.core.seals import BLANK_SEAL, is_intact, sealed
 from histoaudit.core.settings import Settings
-
-Record = TypeVar("Record", bound=Schema)
 
 FORMAT = 1
 SECRET_BYTES = 32
@@ -87,10 +87,10 @@ class Store:
         self.tenant, self._scope = tenant, scope
 
     @classmethod
-    def open(cls, settings: Settings) -> "Store":
+    def open(cls, settings: Settings) -> Store:
         return cls(open_blobs(settings), settings.tenant)
 
-    def of_operation(self, operation: str) -> "Store":
+    def of_operation(self, operation: str) -> Store:
         """A view whose new keys lie under that operation, unless they are a slide's."""
         return Store(self._blobs, self.tenant, f"operations/{operation}/")
 
@@ -225,7 +225,7 @@ class Store:
         """Returns how many objects it held."""
         return self._blobs.delete_folder(f"{self.tenant}/{folder}")
 
-    def copy_to(self, other: "Store", key: str) -> None:
+    def copy_to(self, other: Store, key: str) -> None:
         """Over any copy that is there, which may be damaged."""
         other._parse(key)
         data = self.get(key)
@@ -239,16 +239,16 @@ class Store:
         self._blobs.put(key, io.BytesIO(data := encode_record(record)), len(data))
         return key
 
-    def create_json(self, record: Record, key: str) -> Record:
+    def create_json[Record: Schema](self, record: Record, key: str) -> Record:
         """Store a record unless `key` is taken. Returns the one that is there afterwards."""
         self._parse(key)
         self._blobs.create(key, encode_record(record))
         return self.get_json(key, type(record))
 
-    def get_json(self, key: str, schema: type[SchemaT]) -> SchemaT:
+    def get_json[SchemaT: BaseModel](self, key: str, schema: type[SchemaT]) -> SchemaT:
         return _decoded(self.get(key), key, schema)
 
-    def find_json(self, key: str, schema: type[SchemaT]) -> SchemaT | None:
+    def find_json[SchemaT: BaseModel](self, key: str, schema: type[SchemaT]) -> SchemaT | None:
         try:
             return self.get_json(key, schema)
         except StoreError as error:
@@ -256,7 +256,7 @@ class Store:
                 return None
             raise
 
-    def find_intact(self, key: str, schema: type[SchemaT]) -> SchemaT | None:
+    def find_intact[SchemaT: BaseModel](self, key: str, schema: type[SchemaT]) -> SchemaT | None:
         """For a record that can be made again: a damaged one is as good as none."""
         try:
             return self.get_json(key, schema)
@@ -273,13 +273,13 @@ class Store:
         return parsed
 
 
-def _decoded(data: bytes, key: str, schema: type[SchemaT]) -> SchemaT:
+def _decoded[SchemaT: BaseModel](data: bytes, key: str, schema: type[SchemaT]) -> SchemaT:
     try:
         fields = dict(json.loads(data))
         check_format(fields.pop("format", None), key)
         fields.pop("checksum", None)
         return schema.model_validate(fields)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise StoreError(
             f"{key}: is not the kind of record that was expected. Use the version of histoaudit that wrote it.",
             "wrong_record",

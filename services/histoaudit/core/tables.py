@@ -1,7 +1,5 @@
 """Parquet tables that carry their kind and format version."""
 
-from __future__ import annotations
-
 import io
 import json
 from typing import TYPE_CHECKING, Any

@@ -48,7 +48,7 @@ class TileList:
     types: tuple[str, ...]
 
     @classmethod
-    def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> "TileList":
+    def read(cls, store: Store, key: str, needs: Sequence[str] = ()) -> TileList:
         table, facts = get_table_and_facts(store, key, "tile_list")
         if missing := [column for column in needs if column not in table.columns]:
             raise InputError(f"{key}: the tile list has no column {', '.join(missing)}.", "wrong_kind")

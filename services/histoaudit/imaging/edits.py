@@ -1,7 +1,5 @@
 """Fills a mask in, and makes the control that fills the same shape somewhere else."""
 
-from typing import TypeVar
-
 import numpy as np
 import scipy
 from numpy.typing import NDArray
@@ -13,8 +11,6 @@ from histoaudit.imaging.filters import tissue_mask
 MARGIN_UM = 1.0  # blur spreads a nucleus's colour beyond its outline
 FILL_SMOOTHING_UM = 4.0
 DISPLACEMENT_CANDIDATES = 8
-
-Value = TypeVar("Value", bound=np.generic)
 
 
 def masked_and_controls(tile: RGB, mask: Mask, mpp: float, draws: int, rng: np.random.Generator) -> RGB:
@@ -52,7 +48,7 @@ def surroundings(tile: RGB, mask: Mask, mpp: float) -> RGB:
     return np.asarray(Image.fromarray(coarse).resize(tile.shape[1::-1], Image.Resampling.BILINEAR))
 
 
-def displace(mask: NDArray[Value], tissue: Mask, rng: np.random.Generator) -> NDArray[Value]:
+def displace[Value: np.generic](mask: NDArray[Value], tissue: Mask, rng: np.random.Generator) -> NDArray[Value]:
     """Shift the mask around the tile's edges by at least an eighth of the tile, keeping it on tissue.
 
     A control that fell on glass would remove less tissue than the mask does, and flatter the model.

@@ -43,7 +43,7 @@ class Stains:
         return np.vstack([self.directions, self.max_concentration]).astype("<f2").tobytes()
 
     @classmethod
-    def unpacked(cls, data: bytes) -> "Stains":
+    def unpacked(cls, data: bytes) -> Stains:
         rows = np.frombuffer(data, "<f2").reshape(4, 2).astype(float)
         return cls(rows[:3], rows[3])
 

@@ -33,7 +33,8 @@ def _ink(tile: RGB, rng: np.random.Generator) -> RGB:
 
 
 def _compression(tile: RGB, rng: np.random.Generator) -> RGB:
-    return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(tile, level=COMPRESSION_QUALITY, subsampling="420"))
+    coded = imagecodecs.jpeg8_encode(tile, level=COMPRESSION_QUALITY, subsampling="420")
+    return np.asarray(imagecodecs.jpeg8_decode(coded))
 
 
 MARKS: dict[str, Callable[[RGB, np.random.Generator], RGB]] = {

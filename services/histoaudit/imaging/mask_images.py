@@ -94,5 +94,5 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(
             f"{path}: has over {MAX_PIXELS_AT_ONCE:,} pixels. Save it smaller, or as GeoJSON.", "too_large"
         ) from None
-    except (OSError, ValueError, SyntaxError):
+    except OSError, ValueError, SyntaxError:
         raise InputError(f"{path}: is not a whole PNG, TIFF or JPEG image. Save it again.", "bad_mask") from None

@@ -23,7 +23,7 @@ class Nuclei:
     type_of: TypeNumbers
 
     @classmethod
-    def of(cls, numbers: NDArray[np.integer], type_votes: TypeNumbers | None = None) -> "Nuclei":
+    def of(cls, numbers: NDArray[np.integer], type_votes: TypeNumbers | None = None) -> Nuclei:
         """From any numbering. A nucleus takes the type that most of its typed pixels have."""
         inside = numbers > 0
         found, renumbered = np.unique(numbers[inside], return_inverse=True)
@@ -45,7 +45,7 @@ class Nuclei:
         stored[0] = 0
         return stored[self.instances]
 
-    def resized(self, shape: Shape) -> "Nuclei":
+    def resized(self, shape: Shape) -> Nuclei:
         """By nearest neighbour. A nucleus that is left without a pixel is gone."""
         if shape == self.instances.shape:
             return self

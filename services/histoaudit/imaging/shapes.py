@@ -23,7 +23,7 @@ class Shapes:
     def __len__(self) -> int:
         return len(self.areas)
 
-    def where(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> "Shapes":
+    def where(self, chosen: NDArray[np.bool_] | NDArray[np.intp]) -> Shapes:
         return Shapes(self.areas[chosen], self.types[chosen])
 
     @cached_property

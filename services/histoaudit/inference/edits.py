@@ -66,7 +66,7 @@ def restained(images: Mapping[str, EncodedImages], normalised: bool) -> Edit:
     def on_device(rows: Rows, device: torch.device) -> Tensor:
         tiles, donors = zip(*(pair for row in rows for pair in pairs(row)), strict=True)
         if not normalised:
-            tiles = tuple(map(colour_edits.with_stain_vectors_of, tiles, donors))
+            tiles = tuple(map(colour_edits.with_stain_vectors_of, tiles, donors, strict=True))
         nearness = torch.from_numpy(colour_edits.NEARNESS).to(device)
         return device_edits.with_hue_of(uploaded(tiles, device), uploaded(donors, device), nearness)
 

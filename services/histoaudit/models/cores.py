@@ -3,14 +3,10 @@
 import functools
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 from histoaudit.core.parallel import map_ahead
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def use_threads(count: int) -> None:
@@ -19,7 +15,7 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-def on_each_core(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
+def on_each_core[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result]:
     """In order, on as many cores as torch may use here. Each call has one core, so nesting oversubscribes nothing."""
     if (threads := torch.get_num_threads()) == 1:
         return (function(item) for item in items)

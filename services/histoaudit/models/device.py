@@ -4,7 +4,6 @@ import contextvars
 import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
@@ -12,8 +11,6 @@ from histoaudit.core.calls import current_call
 from histoaudit.core.errors import HistoauditError, InputError
 from histoaudit.core.heap import reuse_large_buffers
 from histoaudit.models.cores import use_threads
-
-Result = TypeVar("Result")
 
 # One job already fills the device. Always the same thread, too: each thread that runs torch keeps a heap and a
 # team of workers of its own.
@@ -27,7 +24,7 @@ def find_device(name: str) -> torch.device:
     return device
 
 
-def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) -> Result:
+def on_device[Result](name: str, threads: int, job: Callable[[torch.device], Result]) -> Result:
     """A job whose call ends while it waits for the device never starts."""
     call = current_call()
     future = _worker.submit(contextvars.copy_context().run, _run, job, find_device(name), threads)
@@ -43,7 +40,7 @@ def on_device(name: str, threads: int, job: Callable[[torch.device], Result]) ->
         ) from None
 
 
-def _run(job: Callable[[torch.device], Result], device: torch.device, threads: int) -> Result:
+def _run[Result](job: Callable[[torch.device], Result], device: torch.device, threads: int) -> Result:
     use_threads(threads)
     reuse_large_buffers()
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False):

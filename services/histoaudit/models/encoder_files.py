@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from histoaudit.core.encoder_card import EncoderCard, EncoderOptions
 from histoaudit.core.errors import InputError
 from histoaudit.core.files import open_text
 from histoaudit.models.encoders import Encoder, skeleton, transformers_configuration
+from histoaudit.models.hub import hub_file
 from histoaudit.models.pretrained import read_tensors
 
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -59,7 +59,7 @@ def _file(source: Path | str, name: str) -> Path | None:
     if isinstance(source, Path):
         return source / name if (source / name).is_file() else None
     try:
-        return Path(hf_hub_download(source, name))
+        return hub_file(source, name)
     except EntryNotFoundError:
         return None
     except Exception as error:  # the hub's client and its HTTP library have errors of their own
@@ -76,7 +76,7 @@ def _json(path: Path | None) -> dict[str, Any]:
     with open_text(path, MAX_JSON_BYTES) as file:
         try:
             return dict(json.load(file))
-        except (ValueError, TypeError, RecursionError):
+        except ValueError, TypeError, RecursionError:
             raise InputError(f"{path}: is not a JSON object. Download it again.", "unreadable_file") from None
 
 

@@ -77,7 +77,7 @@ def as_users_fault(what: str) -> Iterator[None]:
     """A user's model can fail in any way at all."""
     try:
         yield
-    except (InputError, torch.OutOfMemoryError):
+    except InputError, torch.OutOfMemoryError:
         raise
     except (Exception, SystemExit) as error:
         said = textwrap.shorten(
@@ -160,6 +160,9 @@ def _scripted(data: bytes, device: torch.device) -> nn.Module:
             "'weights', beside a factory or a timm or torchvision name; a pickled model is never run.",
             "wrong_weights",
         )
+    # Private since torch 2.16, but many published pathology models exist in no other form.
+    from torch.jit._serialization import load
+
     with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
-        network: nn.Module = torch.jit.load(io.BytesIO(data), map_location=device)
+        network: nn.Module = load(io.BytesIO(data), map_location=device)
     return network.eval()

@@ -65,7 +65,7 @@ class GivenScorer:
             )
         return tuple(float(f"{score:.5g}") for score in together)
 
-    def quickened(self, probed: tuple[float, ...]) -> "GivenScorer":
+    def quickened(self, probed: tuple[float, ...]) -> GivenScorer:
         """With a quicker form of its network, if there is one that gives the scores of `probe` too."""
         with suppress(InputError):
             with as_users_fault("could not be copied"):

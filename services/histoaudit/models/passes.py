@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,9 +17,6 @@ from histoaudit.models.feeding import Load, Rows, prefetched
 CORE_BATCH_PIXELS, CPU_BATCH_PIXELS = 1 << 18, 1 << 19  # activations of a larger batch fall out of the cache
 GPU_BATCH_PIXELS = 1 << 23
 MIN_CHECKED_TILES, MAX_CHECKED_TILES, CHECKED_SHARE = 16, 128, 0.02
-
-Result = TypeVar("Result")
-Outputs = TypeVar("Outputs", Tensor, tuple[Tensor, Tensor])
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -37,7 +34,7 @@ def in_batches(rows: Rows, size: int) -> list[Rows]:
 
 
 @dataclass
-class Pass(Generic[Result]):
+class Pass[Result]:
     name: str
     load: Load
     run: Callable[[Tensor, int], Result]  # takes the loaded images, and how many the device takes at a time
@@ -67,7 +64,7 @@ class Pass(Generic[Result]):
                 yield from (self.run(images, self.images_at_a_time) for images in loaded)
 
 
-def first_that_agrees(
+def first_that_agrees[Result](
     quick: Iterable[Pass[Result]], exact: Pass[Result], tiles: int, agree: Callable[[list[Result], list[Result]], bool]
 ) -> Pass[Result]:
     """The first quick pass whose results on an even sample of the tiles agree with the exact ones; or the exact one."""
@@ -87,7 +84,9 @@ def first_that_agrees(
     return exact
 
 
-def in_half_precision(network: Callable[..., Outputs], device: torch.device) -> Callable[..., Outputs]:
+def in_half_precision[Outputs: (Tensor, tuple[Tensor, Tensor])](
+    network: Callable[..., Outputs], device: torch.device
+) -> Callable[..., Outputs]:
     """A batch in which anything overflows is computed again in fp32."""
 
     def run(*arguments: Any) -> Outputs:

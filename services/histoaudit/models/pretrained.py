@@ -5,9 +5,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torchvision
-from huggingface_hub import hf_hub_download
 
 from histoaudit.core.errors import InputError
+from histoaudit.models.hub import hub_file
 from histoaudit.models.networks import Weights, backbone_of
 
 # torchvision's ImageNet V1 weights, which the paper used. Its present default for ResNet-50 is different.
@@ -19,7 +19,7 @@ def imagenet_weights(architecture: str) -> bytes:
     source = HUB_REPOSITORIES.get(architecture, SHUFFLENET_URL)
     try:
         if architecture in HUB_REPOSITORIES:
-            weights: Weights = safetensors.torch.load_file(hf_hub_download(source, "model.safetensors"))
+            weights: Weights = safetensors.torch.load_file(hub_file(source, "model.safetensors"))
         else:
             weights = torch.hub.load_state_dict_from_url(source, progress=False, check_hash=True, weights_only=True)
     except Exception as error:  # each download library has errors of its own

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
 
 from histoaudit.core.errors import InputError
 from histoaudit.core.nuclei import PANNUKE_NOTICE, PANNUKE_TYPES, PUBLISHED_HOVERNET, SegmenterCard
 from histoaudit.core.schema import validate
 from histoaudit.core.store import check_format, encode_json
 from histoaudit.models.hovernet import STEM, TYPE_HEAD, HoverNet
+from histoaudit.models.hub import hub_file
 from histoaudit.models.light_net import LightNet
 from histoaudit.models.networks import Weights
 from histoaudit.models.pretrained import read_tensors
@@ -36,7 +36,7 @@ def card_of(data: bytes, source: str = "The segmenter") -> SegmenterCard | None:
         fields = dict(
             json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"][CARD_KEY])
         )
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         return None
     check_format(fields.pop("format", None), source)
     return validate(SegmenterCard, fields, source)
@@ -77,7 +77,7 @@ def segmenter_from_file(path: Path, outputs: Sequence[str], name: str) -> bytes:
 
 def published_checkpoint() -> Path:
     try:
-        return Path(hf_hub_download(PUBLISHED_REPOSITORY, PUBLISHED_FILE))
+        return hub_file(PUBLISHED_REPOSITORY, PUBLISHED_FILE)
     except Exception as error:  # each download library has errors of its own
         raise InputError(
             f"{PUBLISHED_FILE} could not be downloaded from {PUBLISHED_REPOSITORY} ({type(error).__name__}). "

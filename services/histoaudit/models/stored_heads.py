@@ -27,7 +27,7 @@ class StoredEncoder:
     card: EncoderCard
 
     @classmethod
-    def read(cls, store: Store, manifest_key: str) -> "StoredEncoder":
+    def read(cls, store: Store, manifest_key: str) -> StoredEncoder:
         objects = read_manifest(store, manifest_key, ENCODER_STAGE).objects
         return cls(store, digest_of(objects), objects["weights"], store.get_json(objects["card"], EncoderCard))
 

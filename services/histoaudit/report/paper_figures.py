@@ -66,7 +66,7 @@ class SlideMap:
         axes.set(title=title, xticks=[], yticks=[], frame_on=False)
         _scale_bar(axes, extent[1] * self.mpp)
 
-    def show_regions(self, axes: Axes, positive: "pd.Series[bool]") -> None:
+    def show_regions(self, axes: Axes, positive: pd.Series[bool]) -> None:
         for (x, y, width, height), is_positive in zip(
             self.regions[["x", "y", "width", "height"]].to_numpy(), positive, strict=True
         ):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_origin
 
 import pandas as pd
 from pydantic import BaseModel
@@ -27,7 +27,6 @@ WORD = re.compile(r"[a-z]+")
 TOKEN_START = re.compile(r"(?<![^\W_])\S")
 
 KeyedHash = Callable[[str, str], str]  # of a kind and a value
-ResultT = TypeVar("ResultT", bound=Result)
 
 
 def was_shared(out: Path) -> bool:
@@ -89,10 +88,10 @@ class Pseudonyms:
             shared[column] = pd.array(new, dtype="str").take(codes, allow_fill=True)
         return shared
 
-    def exhibits(self, exhibits: "Exhibits") -> "Exhibits":
+    def exhibits(self, exhibits: Exhibits) -> Exhibits:
         return replace(exhibits, slides=[replace(each, name=self.of("slide", each.name)) for each in exhibits.slides])
 
-    def result(self, result: ResultT) -> ResultT:
+    def result[ResultT: Result](self, result: ResultT) -> ResultT:
         """A file's SHA-256 tells whoever holds a copy which file it is, so those are keyed too."""
         shared: ResultT = self._throughout(result)
         changes: dict[str, Any] = {

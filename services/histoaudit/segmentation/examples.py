@@ -154,7 +154,7 @@ def _recipe_of_tiles(path: Path) -> TileRecipe | None:
     """None unless the file is from `histoaudit tile`."""
     try:
         return TileRecipe.model_validate(json.loads(pq.read_schema(path).metadata[METADATA_KEY])["recipe"])
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
+    except pa.ArrowException, OSError, KeyError, TypeError, ValueError:
         return None
 
 

@@ -23,7 +23,7 @@ class Scored:
     patient: Codes
     cohort_patients: int  # patient numbers run below this, also in a subset
 
-    def where(self, keep: Flags | Codes) -> "Scored":
+    def where(self, keep: Flags | Codes) -> Scored:
         if keep.dtype == bool and keep.all():
             return self
         return Scored(self.score[keep], self.label[keep], self.weight[keep], self.patient[keep], self.cohort_patients)
@@ -31,7 +31,7 @@ class Scored:
     def by_patient(self, values: Values | Flags) -> Values:
         return sums(self.patient, values, self.cohort_patients)
 
-    def balanced(self, patients: Flags) -> "Scored":
+    def balanced(self, patients: Flags) -> Scored:
         """The rows of these patients, who must have both labels, with each label weighing half."""
         rows = self.where(patients[self.patient])
         cells = 2 * rows.patient + rows.label

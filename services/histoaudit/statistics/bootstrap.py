@@ -23,10 +23,10 @@ class Replicated:
     value: float
     replicates: Values  # NaN where a resample lacks a class that is needed
 
-    def __sub__(self, other: "Replicated") -> "Replicated":
+    def __sub__(self, other: Replicated) -> Replicated:
         return Replicated(self.value - other.value, self.replicates - other.replicates)
 
-    def skill(self, share: float = 1.0) -> "Replicated":
+    def skill(self, share: float = 1.0) -> Replicated:
         return Replicated(share * (self.value - CHANCE), share * (self.replicates - CHANCE))
 
     def p_above(self, null: float) -> float:

@@ -125,4 +125,4 @@ def _rate(found: NDArray[np.bool_], pairs: NDArray[np.bool_], rows: Scored) -> t
         each.sum() - sums(rows.patient, each.sum(axis=0) + each.sum(axis=1), rows.cohort_patients)
         for each in (found, pairs)
     )
-    return float(found.sum() / pairs.sum()), divide(top, bottom, pairs.sum())
+    return float(found.sum() / pairs.sum()), divide(top, bottom, float(pairs.sum()))

@@ -27,20 +27,20 @@ class Estimate:
     without_patient: Values  # by patient number; NaN where leaving one out leaves it undefined
     patients: int  # those that contribute to it
 
-    def __sub__(self, other: "Estimate") -> "Estimate":
+    def __sub__(self, other: Estimate) -> Estimate:
         return Estimate(
             self.value - other.value,
             self.without_patient - other.without_patient,
             min(self.patients, other.patients),
         )
 
-    def __add__(self, other: "Estimate") -> "Estimate":
+    def __add__(self, other: Estimate) -> Estimate:
         return self - other.scaled(-1)
 
-    def scaled(self, factor: float, shift: float = 0.0) -> "Estimate":
+    def scaled(self, factor: float, shift: float = 0.0) -> Estimate:
         return Estimate(self.value * factor + shift, self.without_patient * factor + shift, self.patients)
 
-    def covariance(self, other: "Estimate") -> float:
+    def covariance(self, other: Estimate) -> float:
         ours, theirs = (each.without_patient - each.without_patient.mean() for each in (self, other))
         return float((len(ours) - 1) * np.mean(ours * theirs))
 

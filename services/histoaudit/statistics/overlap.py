@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -70,7 +70,7 @@ def _measures(tile: ExplainedTile, type_count: int, seed: int) -> dict[str, Valu
     return measures
 
 
-def _at_or_above(levels: Levels, types: TypeNumbers, type_count: int) -> tuple[Values, Values]:
+def _at_or_above(levels: Levels, types: TypeNumbers, type_count: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """For each level from 0 to 256, how many pixels reach it: in all, and in nuclei by type."""
     joint = np.bincount((levels.astype(np.intp) * LEVELS + types).ravel(), minlength=(LEVELS + 1) * LEVELS)
     counts = joint.reshape(-1, LEVELS)

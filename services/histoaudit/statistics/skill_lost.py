@@ -23,7 +23,7 @@ class SkillLost:
     patients: int
 
     @classmethod
-    def paired(cls, reference: Estimate, loss: Estimate) -> "SkillLost":
+    def paired(cls, reference: Estimate, loss: Estimate) -> SkillLost:
         """For AUROCs of the same patients."""
         return cls(
             loss.value,
@@ -35,7 +35,7 @@ class SkillLost:
         )
 
     @classmethod
-    def between_cohorts(cls, reference: Estimate, challenged: Estimate) -> "SkillLost":
+    def between_cohorts(cls, reference: Estimate, challenged: Estimate) -> SkillLost:
         return cls(
             reference.value - challenged.value,
             reference.value - 0.5,

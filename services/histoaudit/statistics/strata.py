@@ -25,7 +25,7 @@ class Strata:
     codes: Codes  # per row; MISSING where the value is
     names: Sequence[str] = ()  # by code
     binned: bool = False
-    exact: "Strata | None" = None  # for binned numbers that might instead be codes, such as batch numbers
+    exact: Strata | None = None  # for binned numbers that might instead be codes, such as batch numbers
 
 
 def stratify(values: pd.Series, rows: Scored, bins: int = QUANTILE_BINS) -> Strata:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 from histoaudit.core.errors import InputError
 from histoaudit.study.problems import Problems, RowsError
@@ -18,10 +17,8 @@ CAUSED_BY_LOST_ROWS = (
     "unknown_cohort",
 )
 
-Result = TypeVar("Result")
 
-
-def without_bad_rows(table: Table, read: Callable[[Table], Result], problems: Problems) -> Result | None:
+def without_bad_rows[Result](table: Table, read: Callable[[Table], Result], problems: Problems) -> Result | None:
     """Sets aside the rows that each attempt refuses, so that the next finds the faults behind them."""
     for attempt in range(MAX_ATTEMPTS):
         try:

@@ -112,7 +112,7 @@ def regions_from(table: Table, slides: pd.DataFrame) -> pd.DataFrame:
     return regions.join(_users_columns(table)).sort_values(["path", *REGION_COLUMNS[1:]], ignore_index=True)
 
 
-def _mask_files(table: Table, name: str, internal: "pd.Series[bool]") -> "pd.Series[str]":
+def _mask_files(table: Table, name: str, internal: pd.Series[bool]) -> pd.Series[str]:
     """Only internal slides are masked. All of them must be, or which have a mask might go with the label."""
     if (blank := internal & (table.column(name) == "")).any():
         raise table.refusal(blank, lambda _: f"'{name}' is empty. Every internal slide needs its file.", "empty_cell")
@@ -123,7 +123,7 @@ def _users_columns(table: Table) -> pd.DataFrame:
     return pd.DataFrame({users_column(name): table.column(name) for name in table.cells.columns})
 
 
-def pixels_in(table: Table, name: str) -> "pd.Series[float]":
+def pixels_in(table: Table, name: str) -> pd.Series[float]:
     typed, values = table.filled(name), table.numbers(name)
     # 12.320 is a decimal only if the column has others that could not be thousands.
     grouped = typed.str.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -136,7 +136,7 @@ def pixels_in(table: Table, name: str) -> "pd.Series[float]":
     return values
 
 
-def existing_files(table: Table, name: str) -> "pd.Series[str]":
+def existing_files(table: Table, name: str) -> pd.Series[str]:
     typed = table.optional(name)
     if (remote := typed.str.contains("://", regex=False)).any():
         raise table.refusal(remote, lambda _: f"'{name}' must be a local file. Download it first.", "remote_file")

@@ -59,7 +59,7 @@ def read_feature_file(
             read = _stamp(file, slide_mpp) if "feats" in file else _trident_or_clam(file, tile_level0_px)
             _check(read)
             return _on_slide(read, slide_px)
-    except (OSError, KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+    except OSError, KeyError, TypeError, ValueError, OverflowError, RuntimeError:
         raise InputError(
             f"{path}: is not a whole HDF5 file of tile features. Name the .h5 files that TRIDENT, CLAM (h5_files) or "
             "STAMP wrote; their .pt files hold no coordinates.",

@@ -52,7 +52,7 @@ def apply_filters(slides: pd.DataFrame, filters: Sequence[Filter]) -> tuple[pd.D
     return left, steps
 
 
-def matches(rows: pd.DataFrame, column: str, wanted: Sequence[str], must_occur: bool = False) -> "pd.Series[bool]":
+def matches(rows: pd.DataFrame, column: str, wanted: Sequence[str], must_occur: bool = False) -> pd.Series[bool]:
     """Which rows hold one of these values. A rule that could not match as it is typed is an error."""
     values = column_of(rows, column)
     if len(wanted) == 1 and folded(wanted[0]) in ("yes", "no", "true", "false"):
@@ -68,7 +68,7 @@ def matches(rows: pd.DataFrame, column: str, wanted: Sequence[str], must_occur: 
     return keys.isin([folded(value) for value in wanted])
 
 
-def flags(values: "pd.Series[str]", column: str) -> "pd.Series[float]":
+def flags(values: pd.Series[str], column: str) -> pd.Series[float]:
     """1 for yes, 0 for no and NaN for unknown."""
     parsed = values.map(lambda text: FLAGS.get(folded(text))).astype(float)
     if unclear := sorted(text for text in values[parsed.isna()].unique() if not is_unknown(text) or text == "-"):
@@ -78,7 +78,7 @@ def flags(values: "pd.Series[str]", column: str) -> "pd.Series[float]":
     return parsed
 
 
-def column_of(rows: pd.DataFrame, name: str) -> "pd.Series[str]":
+def column_of(rows: pd.DataFrame, name: str) -> pd.Series[str]:
     if users_column(name) not in rows:
         known = [
             column.removeprefix(users_column("")) for column in rows.columns if column.startswith(users_column(""))

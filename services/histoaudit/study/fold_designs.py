@@ -56,7 +56,7 @@ class FoldSpec(Schema):
         if self.whole:
             column_of(slides, self.whole)
 
-    def always_trained(self, slides: pd.DataFrame) -> "pd.Series[bool]":
+    def always_trained(self, slides: pd.DataFrame) -> pd.Series[bool]:
         flagged = pd.Series(False, slides.index)
         for column, values in self.always_train.items():
             flagged |= matches(slides, column, values)
@@ -71,7 +71,7 @@ class Dealt:
     of_trained_sites: int = 0  # tested patients whose model also learned from their site
 
     @classmethod
-    def all_tested(cls, patients: Iterable[str]) -> "Dealt":
+    def all_tested(cls, patients: Iterable[str]) -> Dealt:
         """For a model that is not trained here."""
         return cls([Fold(frozenset(), frozenset(), frozenset(patients))], frozenset(), None)
 

@@ -50,7 +50,7 @@ def points_of(path: Path, vertices: Iterable[Element], shape_name: str) -> NDArr
     """Both ImageScope and ASAP write decimal commas in some countries."""
     try:
         points = np.array([float(vertex.attrib[axis].replace(",", ".")) for vertex in vertices for axis in "XY"])
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         points = np.array([np.nan])
     if not (np.abs(points) <= MAX_COORDINATE_PX).all():
         raise bad_file(path, f"{shape_name} has a vertex that is not a number of pixels. Draw it again.")

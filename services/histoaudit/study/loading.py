@@ -49,7 +49,7 @@ class Study:
     inputs: tuple[InputDigest, ...] = ()
     notes: tuple[str, ...] = ()  # what joins lost, the sites that cohorts share, and what was made of the outlines
 
-    def for_task(self, task: TaskSpec) -> "Study":
+    def for_task(self, task: TaskSpec) -> Study:
         """The slides that the task's own filters keep, and what those cost."""
         slides, steps = apply_filters(self.slides, task.filters)
         return replace(self, slides=slides, filtered=tuple(steps))

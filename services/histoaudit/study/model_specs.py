@@ -165,7 +165,7 @@ def _as_json(value: Any) -> Any:
         return [_as_json(each) for each in value]
     try:
         return json.loads(value.lower()) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return value
 
 

@@ -32,7 +32,7 @@ def check_own_folds(internal: pd.DataFrame, external: pd.DataFrame, columns: tup
             )
 
 
-def own_folds(slides: pd.DataFrame, ordered_shares: "pd.Series[float]", columns: tuple[str, ...]) -> list[Fold]:
+def own_folds(slides: pd.DataFrame, ordered_shares: pd.Series[float], columns: tuple[str, ...]) -> list[Fold]:
     """One column names each patient's test fold, or each column gives their role in one fold."""
     folds = []
     for column in columns:
@@ -51,7 +51,7 @@ def own_folds(slides: pd.DataFrame, ordered_shares: "pd.Series[float]", columns:
     return folds
 
 
-def whole_group_folds(slides: pd.DataFrame, ordered_shares: "pd.Series[float]", column: str, count: int) -> list[Fold]:
+def whole_group_folds(slides: pd.DataFrame, ordered_shares: pd.Series[float], column: str, count: int) -> list[Fold]:
     """Largest first, each group joins the fold that has least of its classes."""
     groups = _of_patients(slides, column, lambda rows, name: attribute_values(column_of(rows, name), name).astype(str))
     by_class = pd.DataFrame({"positive": ordered_shares, "negative": 1 - ordered_shares}).groupby(groups).sum()
@@ -71,13 +71,13 @@ def whole_group_folds(slides: pd.DataFrame, ordered_shares: "pd.Series[float]", 
     return folds_testing(ordered_shares, [frozenset(groups.index[groups.isin(names)]) for names in members])
 
 
-def _roles(slides: pd.DataFrame, column: str) -> "pd.Series[str]":
+def _roles(slides: pd.DataFrame, column: str) -> pd.Series[str]:
     return column_of(slides, column).map(lambda text: "" if is_unknown(text) else ROLES.get(folded(text), folded(text)))
 
 
 def _of_patients(
-    slides: pd.DataFrame, column: str, read: Callable[[pd.DataFrame, str], "pd.Series[str]"]
-) -> "pd.Series[str]":
+    slides: pd.DataFrame, column: str, read: Callable[[pd.DataFrame, str], pd.Series[str]]
+) -> pd.Series[str]:
     values = read(slides, column)
     if (empty := values == "").any():
         raise InputError(
@@ -97,7 +97,7 @@ def _of_patients(
     return by_patient.first()
 
 
-def _fold_of_roles(column: str, members: dict[str, frozenset[str]], ordered_shares: "pd.Series[float]") -> Fold:
+def _fold_of_roles(column: str, members: dict[str, frozenset[str]], ordered_shares: pd.Series[float]) -> Fold:
     if not {"training", "test"} <= members.keys() <= set(ROLES.values()):
         raise InputError(
             f"column '{column}' holds {listed(members)}. Write train, validation or test for each slide; "

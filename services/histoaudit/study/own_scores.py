@@ -54,7 +54,7 @@ class Match:
     worst: str
 
     @classmethod
-    def of(cls, pairs: pd.DataFrame) -> "Match":
+    def of(cls, pairs: pd.DataFrame) -> Match:
         """`pairs` has slide, own_score and score, in the same units."""
         gaps = (pairs["score"] - pairs["own_score"]).abs()
         row = pairs.iloc[gaps.argmax()]
@@ -80,7 +80,7 @@ class Match:
         return f"It reproduced the scores in {source}: those of {differ}."
 
 
-def _scores_in(table: Table, are_logits: bool, may_be_empty: bool = False) -> "pd.Series[float]":
+def _scores_in(table: Table, are_logits: bool, may_be_empty: bool = False) -> pd.Series[float]:
     scores = table.numbers("score")
     if not may_be_empty and (blank := scores.isna()).any():
         raise table.refusal(blank, lambda _: "has no score. Fill it in or remove the row.", "empty_cell")
@@ -90,7 +90,7 @@ def _scores_in(table: Table, are_logits: bool, may_be_empty: bool = False) -> "p
     return scores
 
 
-def _slides_in(table: Table, slides: pd.DataFrame) -> "pd.Series[str]":
+def _slides_in(table: Table, slides: pd.DataFrame) -> pd.Series[str]:
     """By path, as in the slide table, or by a file name or stem that only one slide has."""
     paths = slides["path"].map(PurePosixPath)
     known: dict[str, str] = {}

@@ -35,12 +35,12 @@ def paper_folds(slides: pd.DataFrame, count: int, repeats: int, balanced: bool, 
     return folds
 
 
-def beside_microdissected(slides: pd.DataFrame) -> "pd.Series[bool]":
+def beside_microdissected(slides: pd.DataFrame) -> pd.Series[bool]:
     """The other slides of patients with a microdissected one, which the paper leaves out."""
     return slides.groupby("patient")["microdissected"].transform("any") & ~slides["microdissected"]
 
 
-def _classes(shares: "pd.Series[float]") -> list[pd.Index]:
+def _classes(shares: pd.Series[float]) -> list[pd.Index]:
     return [shares.index[shares == 1], shares.index[shares == 0]]
 
 

@@ -85,6 +85,6 @@ def _patients(study: Study, task: TaskSpec, rng: np.random.Generator) -> pd.Data
     return patients.assign(label=_some_of_each(patients, ["cohort"], 0.5, rng))
 
 
-def _some_of_each(patients: pd.DataFrame, by: list[str], share: float, rng: np.random.Generator) -> "pd.Series[bool]":
+def _some_of_each(patients: pd.DataFrame, by: list[str], share: float, rng: np.random.Generator) -> pd.Series[bool]:
     draws = pd.Series(rng.random(len(patients)), patients.index).groupby([patients[name] for name in by])
     return draws.rank() <= (share * draws.transform("size")).round()

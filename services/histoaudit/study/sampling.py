@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 
-def sample_rank(tiles: pd.DataFrame, seed: int) -> "pd.Series[int]":
+def sample_rank(tiles: pd.DataFrame, seed: int) -> pd.Series[int]:
     """Each tile's place, from 0, in a random order of its patient's tiles of the same label.
 
     The order comes from the tile's slide and position, so tasks that share tiles tend to sample the same ones.
@@ -26,7 +26,7 @@ def fold_seed(seed: int, fold: int) -> int:
     return int(np.random.SeedSequence([seed, fold]).generate_state(1)[0])
 
 
-def _draws(tiles: pd.DataFrame, seed: int) -> "pd.Series[int]":
+def _draws(tiles: pd.DataFrame, seed: int) -> pd.Series[int]:
     slides, digests = pd.factorize(tiles["slide_sha256"])
     salts = np.array([_salt(digest, seed) for digest in digests], np.uint64)[slides]
     position = (tiles["x"].to_numpy(np.uint64) << np.uint64(32)) | tiles["y"].to_numpy(np.uint64)

@@ -21,7 +21,7 @@ class _Found:
     shared_by: tuple[str, ...] = ()  # what another row of the same slide would have too
 
 
-def ready_made(table: Table, addresses: "pd.Series[str]") -> "pd.Series[bool]":
+def ready_made(table: Table, addresses: pd.Series[str]) -> pd.Series[bool]:
     """Which rows name folders of tiles. Refuses slides that are absent or listed twice."""
     settings, typed = load_settings(), table.filled("slide")
     if (other := addresses.str.contains("://", regex=False) & ~addresses.map(is_remote)).any():

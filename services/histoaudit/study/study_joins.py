@@ -70,7 +70,7 @@ def _new_columns(slides: Table, other: Table, key: str) -> list[str]:
     return names
 
 
-def _keys(slides: Table, to: str, other: Table, on: str) -> tuple[str, "pd.Series[str]", "pd.Series[str]"]:
+def _keys(slides: Table, to: str, other: Table, on: str) -> tuple[str, pd.Series[str], pd.Series[str]]:
     """What is matched, and each side's keys. TCGA barcodes are matched at the finest level that both sides name."""
     ours, theirs, files = slides.column(to), other.column(on), slides.column("slide").map(_stem)
     if column_key(to) == "slide":
@@ -84,7 +84,7 @@ def _keys(slides: Table, to: str, other: Table, on: str) -> tuple[str, "pd.Serie
     return LEVELS[level - 1], _cut(ours, level), _cut(theirs, level)
 
 
-def _file_keys(slides: Table, other: Table, on: str) -> tuple["pd.Series[str]", "pd.Series[str]"]:
+def _file_keys(slides: Table, other: Table, on: str) -> tuple[pd.Series[str], pd.Series[str]]:
     """File names, and whole paths for a name that several slides have."""
     names = slides.column("slide").map(_stem).map(folded)
     shared = set(names[names.duplicated()])
@@ -103,12 +103,12 @@ def _file_keys(slides: Table, other: Table, on: str) -> tuple["pd.Series[str]", 
     return ours, theirs
 
 
-def _level(identifiers: "pd.Series[str]") -> int:
+def _level(identifiers: pd.Series[str]) -> int:
     """The coarsest of the barcodes' levels. Other identifiers, such as another cohort's, are matched whole."""
     return min(filter(None, map(level_of, identifiers.unique())), default=0)
 
 
-def _cut(identifiers: "pd.Series[str]", level: int) -> "pd.Series[str]":
+def _cut(identifiers: pd.Series[str], level: int) -> pd.Series[str]:
     return identifiers.map(lambda text: barcode_at(text, level) if level_of(text) else folded(text))
 
 

@@ -46,22 +46,22 @@ class Table:
     def has(self, name: str) -> bool:
         return column_key(name) in self.cells.columns
 
-    def column(self, name: str) -> "pd.Series[str]":
+    def column(self, name: str) -> pd.Series[str]:
         if not self.has(name):
             raise _missing_column(self.source, name, self.headings)
         values = self.cells[column_key(name)]
         return values if isinstance(values.dtype, pd.StringDtype) else values.astype(str).fillna("").str.strip()
 
-    def optional(self, name: str) -> "pd.Series[str]":
+    def optional(self, name: str) -> pd.Series[str]:
         return self.column(name) if self.has(name) else pd.Series("", self.cells.index, dtype=str)
 
-    def filled(self, name: str) -> "pd.Series[str]":
+    def filled(self, name: str) -> pd.Series[str]:
         values = self.column(name)
         if (blank := values == "").any():
             raise self.refusal(blank, lambda _: f"'{name}' is empty. Fill it in or remove the row.", "empty_cell")
         return values
 
-    def numbers(self, name: str) -> "pd.Series[float]":
+    def numbers(self, name: str) -> pd.Series[float]:
         """Empty cells and placeholders such as NA become NaN."""
         if self.has(name) and pd.api.types.is_float_dtype(typed := self.cells[column_key(name)]):
             parsed, bad = typed.astype(float), pd.Series(False, typed.index)
@@ -82,13 +82,13 @@ class Table:
     def error(self, line: int, message: str, reason: str) -> InputError:
         return RowsError(self.source, {line: message}, reason)
 
-    def refusal(self, flagged: "pd.Series[bool]", message: Callable[[int], str], reason: str) -> InputError:
+    def refusal(self, flagged: pd.Series[bool], message: Callable[[int], str], reason: str) -> InputError:
         """For every flagged line at once."""
         lines = flagged.index[flagged.to_numpy()][:MAX_LINES_REFUSED]
         return RowsError(self.source, {line: message(line) for line in lines}, reason)
 
 
-def first_line(flagged: "pd.Series[bool]") -> int:
+def first_line(flagged: pd.Series[bool]) -> int:
     return int(flagged.index[flagged.to_numpy()][0])
 
 
@@ -250,8 +250,7 @@ def _read_rows(
     _check_header(path, header, kept)
     lines = array("q")
     chunks: dict[str, list[pa.Array]] = {name: [] for name in kept}
-    remaining = rows()
-    while chunk := list(itertools.islice(remaining, CHUNK_ROWS)):
+    for chunk in itertools.batched(rows(), CHUNK_ROWS, strict=False):
         if len(lines) > MAX_ROWS:
             raise _too_many_rows(path)
         for name, place in kept.items():

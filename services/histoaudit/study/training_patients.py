@@ -19,7 +19,7 @@ class TrainingPast(Schema):
     patients: tuple[str, ...] = ()  # those of the study, sorted
     is_known: bool = True  # if not, it may have learned from others too
 
-    def __or__(self, other: "TrainingPast") -> "TrainingPast":
+    def __or__(self, other: TrainingPast) -> TrainingPast:
         """Of a model made of both."""
         return TrainingPast(
             patients=tuple(sorted({*self.patients, *other.patients})), is_known=self.is_known and other.is_known

@@ -75,7 +75,7 @@ def read_keys(folder: Path) -> Keys:
     try:
         keys = json.loads((folder / KEY_FILE).read_bytes())
         return Keys(keys["inference"]["key"], keys["API"]["key"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         raise UnavailableError(
             f"TorchServe's {KEY_FILE} cannot be read. Start TorchServe in the folder that HISTOAUDIT_TORCHSERVE names, "
             "as the same user and with its tokens on.",
