@@ -4,7 +4,7 @@ A module of rows has `rows(scratch: Path) -> Iterator[Row]`. It imports librarie
 a contender's memory holds only what it uses.
 """
 
-import multiprocessing.connection
+import multiprocessing
 import os
 import re
 import statistics
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,8 +151,9 @@ def _run(arguments: list[str], environment: Mapping[str, str]) -> tuple[float, i
     with tempfile.TemporaryFile("w+") as log, ExitStack() as stack:
         started = time.perf_counter()
         process = stack.enter_context(subprocess.Popen(arguments, stdout=log, stderr=log, env=environment))
-        ended = stack.enter_context(_exit_watch(process.pid))
-        while not ended(MEMORY_POLL_S if peaks else MEMORY_POLL_S / 5):
+        # On a thread, since `Popen.wait` with a timeout would oversleep by up to 50 ms.
+        ending = stack.enter_context(ThreadPoolExecutor(1)).submit(process.wait)
+        while not wait([ending], MEMORY_POLL_S if peaks else MEMORY_POLL_S / 5).done:
             with suppress(psutil.Error, OSError):
                 for pid in (process.pid, *(each.pid for each in psutil.Process(process.pid).children(recursive=True))):
                     peaks[pid] = peak_bytes(pid) or peaks.get(pid, 0)
@@ -161,16 +162,6 @@ def _run(arguments: list[str], environment: Mapping[str, str]) -> tuple[float, i
             log.seek(0)
             raise RuntimeError(f"{arguments} failed:\n{log.read()[-3000:]}")
     return seconds, sum(peaks.values())
-
-
-@contextmanager
-def _exit_watch(pid: int) -> Iterator[Callable[[float], bool]]:
-    """Wakes at the moment of exit; `Popen.wait` with a timeout would oversleep by up to 50 ms."""
-    descriptor = os.pidfd_open(pid)
-    try:
-        yield lambda timeout_s: bool(multiprocessing.connection.wait([descriptor], timeout_s))
-    finally:
-        os.close(descriptor)
 
 
 def peak_bytes(pid: int) -> int:
