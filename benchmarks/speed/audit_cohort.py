@@ -84,7 +84,7 @@ def _write_model(path: Path, regions: pd.DataFrame, rng: np.random.Generator) ->
     network.fc = torch.nn.Identity()
     with torch.no_grad():
         features = network(as_batch([normalise(_crop(region, rng).copy()) for region in regions.itertuples()]))
-        head = LogisticRegression(C=0.01, max_iter=500).fit(features, regions["tissue"] == "tumour")
+        head = LogisticRegression(alpha=100, max_iter=500).fit(features, regions["tissue"] == "tumour")
         network.fc = torch.nn.Linear(features.shape[1], 1)
         network.fc.load_state_dict({"weight": torch.tensor(head.coef_), "bias": torch.tensor(head.intercept_)})
     torch.save(network.state_dict(), path)
