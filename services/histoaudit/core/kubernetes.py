@@ -31,6 +31,7 @@ class Secret:
         self._name, self._url = name, httpx.URL(scheme="https", host=host, port=port, path=f"/api/v1/{path}")
         self._headers = {"Authorization": f"Bearer {token.read_text()}", "Content-Type": "application/merge-patch+json"}
         self._trust = ssl.create_default_context(cafile=authority)
+        self._trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # as kubectl: an authority need not state its key's usage
 
     def holds(self, key: str) -> bool:
         return key in self._call("GET").get("data", {})

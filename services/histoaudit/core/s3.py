@@ -11,7 +11,7 @@ from minio import Minio
 from minio.datatypes import Object
 from minio.error import MinioException, S3Error
 from pydantic import SecretStr
-from urllib3.exceptions import HTTPError, ProtocolError
+from urllib3.exceptions import HTTPError, ProtocolError, SSLError
 
 from histoaudit.core.blobs import Blob
 from histoaudit.core.errors import InputError, StoreError, UnavailableError
@@ -158,6 +158,12 @@ def s3_errors(url: str, missing_ok: bool = False) -> Iterator[None]:
             raise StoreError(f"The store {url}: is full ({code}). {remedy}. {GOES_ON}", "no_room") from None
         if code in REMEDY_BY_CODE:
             raise InputError(f"{url}: {code}. {REMEDY_BY_CODE[code]}", "bad_store") from None
+        if isinstance(reason := getattr(error, "reason", None), SSLError) and "CERTIFICATE_VERIFY" in str(reason):
+            raise InputError(
+                f"{url}: the store's certificate was refused ({reason}). Name its authority in SSL_CERT_FILE, or "
+                "have the certificate issued again without that fault.",
+                "bad_store",
+            ) from None
         raise UnavailableError(
             f"{url}: the store failed ({code or type(error).__name__}). Check that HISTOAUDIT_S3_ENDPOINT is up.",
             "store_unavailable",
