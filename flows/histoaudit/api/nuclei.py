@@ -1,5 +1,7 @@
 """Segments nuclei, and trains and evaluates segmenters, with no server and no store."""
 
+from __future__ import annotations  # or inspect.signature would need the names that are imported only for typing
+
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
