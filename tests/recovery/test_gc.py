@@ -236,6 +236,16 @@ def test_nothing_goes_while_the_folder_of_runs_cannot_be_read(store, tmp_path, c
     assert contents(store) == {b"a"}
 
 
+@pytest.mark.parametrize("command", [gc, verify_store, list_runs])
+def test_a_runs_store_that_cannot_be_read_is_not_taken_for_the_shared_one(store, tmp_path, monkeypatch, command):
+    run(store, out := tmp_path / "out", "a")
+    monkeypatch.setenv("HISTOAUDIT_STORE", str(tmp_path / "store"))
+    (out / "store").symlink_to("store")  # a loop, which even root cannot read
+
+    with pytest.raises(InputError, match=r"out/store/local: cannot be read"):
+        command(out)
+
+
 def test_leftovers_of_killed_processes_go_and_the_users_own_files_stay(store, tmp_path):
     work(store, "a")
     partials = [folder / f".{'0' * 32}.partial" for folder in (tmp_path, tmp_path / "store" / "local" / "objects")]

@@ -13,7 +13,7 @@ from histoaudit.api.run_keeping import OWN_STORE
 from histoaudit.core.atlas import ATLAS_FILE
 from histoaudit.core.blobs import Blob
 from histoaudit.core.errors import InputError, NotFoundError
-from histoaudit.core.files import PARTIAL_NAME
+from histoaudit.core.files import PARTIAL_NAME, is_present
 from histoaudit.core.garbage import HALF_WRITTEN, Collected, collect
 from histoaudit.core.parallel import map_ahead
 from histoaudit.core.references import reached_from
@@ -137,7 +137,7 @@ def place_of_store(folder: Folder) -> str:
     if folder is None:
         return str(settings.with_lasting_store().store)
     for place in (Path(folder) / OWN_STORE, Path(folder)):
-        if (place / settings.tenant).is_dir():
+        if is_present(own := place / settings.tenant) and own.is_dir():
             return str(place)
     if settings.store and (Path(folder) / ATLAS_FILE).is_file():
         return settings.store

@@ -89,8 +89,21 @@ def make_output_folder(folder: Path, mode: int = 0o777) -> None:
         ) from None
 
 
+def is_present(path: Path) -> bool:
+    """Unlike `Path.exists`, it does not take what lies in an unreadable folder for absent."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError, ValueError:
+        return False
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.", "unreadable_file"
+        ) from None
+    return True
+
+
 def require_file(path: Path, limit_bytes: int | None = None) -> None:
-    if not path.is_file():
+    if not (is_present(path) and path.is_file()):
         raise InputError(f"{path}: no such file. Check the path.", "missing_file")
     if limit_bytes is not None and path.stat().st_size > limit_bytes:
         raise _too_large(path, limit_bytes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_origin
 import pandas as pd
 from pydantic import BaseModel
 
+from histoaudit.core.files import is_present
 from histoaudit.core.provenance import InputDigest
 from histoaudit.core.results import Exclusion, Result
 from histoaudit.core.study_result import StudyResult
@@ -31,7 +32,7 @@ KeyedHash = Callable[[str, str], str]  # of a kind and a value
 
 def was_shared(out: Path) -> bool:
     """Then it is written again, so that an earlier verdict is never what gets sent."""
-    return (out / SHARED_FOLDER / "audit.json").exists()
+    return is_present(out / SHARED_FOLDER / "audit.json")
 
 
 class Pseudonyms:
