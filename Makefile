@@ -33,7 +33,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 install: $(INSTALLED)
 
 $(INSTALLED): .python-version pyproject.toml constraints.txt
-	$(PYTHON) -m venv --clear .venv
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oracles tiatoolbox==2.1.3 # it pins an older torch
 	touch $@
